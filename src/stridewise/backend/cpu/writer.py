@@ -1,0 +1,121 @@
+"""LLVM IR as text: types, constants, and the lines of one function."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+
+from stridewise.ir import BOOL, F32, F64, DType, NDArray, Tile, Type, Value, signed
+
+
+def element_type(dtype: DType) -> str:
+    """16-bit floats are only ever moved, so they are held as their bits."""
+    return {BOOL: "i1", F32: "float", F64: "double"}.get(dtype) or f"i{8 * dtype.itemsize}"
+
+
+def lanes_type(element: str, like: Tile) -> str:
+    return f"<{like.shape[0]} x {element}>" if like.shape else element
+
+
+def type_of(type: Type) -> str:
+    return lanes_type(element_type(type.dtype), type) if isinstance(type, Tile) else "ptr"
+
+
+def memory_type(dtype: DType) -> str:
+    return "i8" if dtype == BOOL else element_type(dtype)
+
+
+def number(element: NDArray) -> str:
+    if element.dtype == BOOL:
+        return "true" if element else "false"
+    bits = int(element.view(signed(element.dtype)))
+    if element.dtype == F32:
+        return f"bitcast (i32 {bits} to float)"
+    return f"0x{bits % (1 << 64):016X}" if element.dtype == F64 else str(bits)
+
+
+def constant(array: NDArray) -> str:
+    if not array.shape:
+        return number(array)
+    return f"<{', '.join(f'{element_type(array.dtype)} {number(x)}' for x in array)}>"
+
+
+def uniform(value: float, type: Tile) -> str:
+    text = number(np.array(value).astype(type.dtype))
+    return f"splat ({element_type(type.dtype)} {text})" if type.shape else text
+
+
+def lane_mask(lanes: Iterable[int | None]) -> str:
+    items = [f"i32 {'poison' if lane is None else lane}" for lane in lanes]
+    return f"<{len(items)} x i32> <{', '.join(items)}>"
+
+
+class Module:
+    def __init__(self) -> None:
+        self.definitions: dict[str, None] = {}
+        self.scratch = 0  # the most bytes that any task needs
+        self.serials = itertools.count()
+
+    def add(self, definition: str) -> None:
+        self.definitions[definition] = None
+
+    def text(self) -> str:
+        return "\n".join(self.definitions) + "\n"
+
+
+class Function:
+    """Names are our own serial numbers: nothing from a user's program enters the text."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.names: dict[Value, str] = {}
+        self.literals: set[Value] = set()  # those whose name is their value, in any function
+        self.label = "entry"
+        self._allocations: list[str] = []
+        self._lines: list[str] = []
+
+    def fresh(self, prefix: str = "%v") -> str:
+        return f"{prefix}{next(self.module.serials)}"
+
+    def typed(self, value: Value) -> str:
+        return f"{type_of(value.type)} {self.names[value]}"
+
+    def do(self, instruction: str) -> int:
+        """Returns the line's number."""
+        self._lines.append(f"  {instruction}")
+        return len(self._lines) - 1
+
+    def let(self, instruction: str) -> str:
+        name = self.fresh()
+        self._lines.append(f"  {name} = {instruction}")
+        return name
+
+    def extend_line(self, line: int, text: str) -> None:
+        self._lines[line] += text
+
+    def call(self, type: str, function: str, *operands: str) -> str:
+        return self.let(f"call {type} @{function}({', '.join(operands)})")
+
+    def allocate(self, type: str) -> str:
+        self._allocations.append(f"  {(name := self.fresh())} = alloca {type}, align 64")
+        return name
+
+    def start(self, label: str) -> None:
+        self.label = label
+        self._lines.append(f"{label}:")
+
+    def finish(self, header: str) -> None:
+        self.module.add(
+            "\n".join(
+                [
+                    f"define {header} #0 {{",
+                    "entry:",
+                    *self._allocations,
+                    *self._lines,
+                    "  ret void",
+                    "}",
+                ]
+            )
+        )

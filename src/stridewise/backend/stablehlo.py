@@ -1,0 +1,133 @@
+"""Writing ops of ours into an MLIR module, in place of the ops that they were read from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from stridewise.ir import BOOL, DTYPE_NAMES, KINDS, Block, Literal, Op, OpKind, Tile, Value, ops
+
+Spelling = tuple[str, dict[str, str]]  # an op's name and attributes, in MLIR's syntax
+
+
+def _tensor(tile: Tile) -> str:
+    return f"tensor<{''.join(f'{extent}x' for extent in tile.shape)}{DTYPE_NAMES[tile.dtype]}>"
+
+
+def _array(numbers: Sequence[int]) -> str:
+    return f"array<i64: {', '.join(map(str, numbers))}>" if numbers else "array<i64>"
+
+
+def _dense(value: Literal) -> str:
+    array = value.array
+    data = str(array.tolist()).lower() if array.dtype == BOOL else f'"0x{array.tobytes().hex()}"'
+    return f"dense<{data}> : {_tensor(value.type)}"
+
+
+def _with_arrays(name: str, **attributes: str) -> Callable[[Op], Spelling]:
+    return lambda op: (name, {theirs: _array(op[ours]) for theirs, ours in attributes.items()})
+
+
+def _comparison(direction: str) -> Callable[[Op], Spelling]:
+    return lambda _: (
+        "compare",
+        {"comparison_direction": f"#stablehlo<comparison_direction {direction}>"},
+    )
+
+
+SPELLINGS: dict[OpKind, Callable[[Op], Spelling]] = {
+    **{
+        kind: _with_arrays(kind.name)
+        for kind in KINDS.values()
+        if kind.elementwise and kind not in ops.CONTRACTIONS
+    },
+    ops.equal: _comparison("EQ"),
+    ops.not_equal: _comparison("NE"),
+    ops.less: _comparison("LT"),
+    ops.less_equal: _comparison("LE"),
+    ops.bitcast: _with_arrays("bitcast_convert"),
+    ops.constant: lambda op: ("constant", {"value": _dense(op["value"])}),
+    ops.iota: lambda op: ("iota", {"iota_dimension": f"{op['axis']} : i64"}),
+    ops.broadcast: _with_arrays("broadcast_in_dim", broadcast_dimensions="axes"),
+    ops.reshape: _with_arrays("reshape"),
+    ops.transpose: _with_arrays("transpose", permutation="order"),
+    ops.reverse: _with_arrays("reverse", dimensions="axes"),
+    ops.slice_: _with_arrays(
+        "slice", start_indices="starts", limit_indices="stops", strides="steps"
+    ),
+    ops.pad: _with_arrays(
+        "pad", edge_padding_low="lows", edge_padding_high="highs", interior_padding="gaps"
+    ),
+    ops.concatenate: lambda op: ("concatenate", {"dimension": f"{op['axis']} : i64"}),
+    ops.dynamic_slice: _with_arrays("dynamic_slice", slice_sizes="sizes"),
+    ops.dynamic_update_slice: _with_arrays("dynamic_update_slice"),
+    ops.reduce: _with_arrays("reduce", dimensions="axes"),
+}
+
+
+def write(block: Block, handles: dict[Value, Any]) -> list[Any]:
+    """Emit a block's ops at the current insertion point. `handles` gains their results."""
+    for op in block.ops:
+        name, attributes = SPELLINGS[op.kind](op)
+        new = ir.Operation.create(
+            f"stablehlo.{name}",
+            results=_types(op.results),
+            operands=[handles[operand] for operand in op.operands],
+            attributes={key: ir.Attribute.parse(text) for key, text in attributes.items()},
+            regions=len(op.regions),
+        )
+        for ours, theirs in zip(op.regions, new.regions, strict=True):
+            entry = theirs.blocks.append(*_types(ours.arguments))
+            handles.update(zip(ours.arguments, entry.arguments, strict=True))
+            with ir.InsertionPoint(entry):
+                ir.Operation.create("stablehlo.return", operands=write(ours, handles))
+        handles.update(zip(op.results, new.results, strict=True))
+    return [handles[result] for result in block.results]
+
+
+def _types(values: Iterable[Value]) -> list[Any]:
+    return [ir.Type.parse(_tensor(value.tile)) for value in values]
+
+
+def custom_call(
+    target: str, operands: Sequence[Any], types: Sequence[Any], attributes: Mapping[str, str]
+) -> Any:
+    """A call through XLA's typed FFI, on arrays in row-major order."""
+
+    def layouts(of: Iterable[Any]) -> Any:
+        orders = (np.arange(type.rank, dtype=np.int64)[::-1].copy() for type in of)
+        return ir.ArrayAttr.get(
+            [ir.DenseIntElementsAttr.get(order, type=ir.IndexType.get()) for order in orders]
+        )
+
+    return ir.Operation.create(
+        "stablehlo.custom_call",
+        results=list(types),
+        operands=list(operands),
+        attributes={
+            "call_target_name": ir.StringAttr.get(target),
+            "api_version": ir.Attribute.parse("4 : i32"),
+            "backend_config": ir.DictAttr.get(
+                {k: ir.StringAttr.get(v) for k, v in attributes.items()}
+            ),
+            "operand_layouts": layouts(operand.type for operand in operands),
+            "result_layouts": layouts(types),
+        },
+    )
+
+
+def replace_later_uses(old: Any, new: Any, after: Any) -> None:
+    """Users before `after`, in its block, keep the old value: they are about to be unused."""
+    for use in list(old.uses):
+        user = outer = use.owner.operation
+        while outer is not None and outer.attached and outer.block != after.block:
+            outer = outer.parent if outer.name != "func.func" else None
+        if outer is not None and after.is_before_in_block(outer):
+            user.operands[use.operand_number] = new
+
+
+def is_unused(op: Any) -> bool:
+    return not any(next(iter(result.uses), None) for result in op.results)

@@ -1,0 +1,47 @@
+"""The tie from an op of ours to the MLIR op that it was read from."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+_FILE_AND_LINE = re.compile(r'"((?:[^"\\]|\\.)*)":(\d+):\d+')
+_ESCAPE = re.compile(rb"\\([0-9A-F]{2}|.)")
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    op: Any
+    calls: tuple[Any, ...]  # through which it was reached, outermost first
+    file: str  # what to call the text that the module was parsed from
+
+    @property
+    def outermost(self) -> Any:
+        """The op that stands for it in the function that was read."""
+        return self.calls[0] if self.calls else self.op
+
+    @property
+    def name(self) -> str:
+        if self.op.name == "stablehlo.custom_call":
+            return f"stablehlo.custom_call @{self.op.attributes['call_target_name'].value}"
+        return str(self.op.name)
+
+    @property
+    def place(self) -> str:
+        """`file:line`: in Python if JAX recorded that, else in the MLIR text."""
+        for op in self.op, *reversed(self.calls):
+            if found := _FILE_AND_LINE.search(str(op.location)):
+                return f"{self.file if found[1] == '-' else _unescape(found[1])}:{found[2]}"
+        return self.file
+
+
+def has_place(op: Any) -> bool:
+    return bool(_FILE_AND_LINE.search(str(op.location)))
+
+
+def _unescape(text: str) -> str:
+    def character(found: re.Match[bytes]) -> bytes:
+        return bytes.fromhex(found[1].decode()) if len(found[1]) == 2 else found[1]
+
+    return _ESCAPE.sub(character, text.encode()).decode(errors="replace")

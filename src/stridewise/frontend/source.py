@@ -1,0 +1,119 @@
+"""From a user's bytes to a verified MLIR module, or to a message that names the cause."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir._mlir_libs import _jax_mlir_ext
+from jaxlib.mlir.dialects import chlo, mhlo, sdy, stablehlo
+
+from stridewise.errors import InputError
+
+LARGEST_SOURCE = 1 << 30
+DEEPEST_BRACKETS = 200  # MLIR's parser recurses, and far beyond this it overflows the stack
+
+_BYTECODE = b"ML\xefR"
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]+|\\.)*+"|//[^\n]*|->|[<>]=')
+_HLO_TEXT = re.compile(r"^\s*(HloModule\s|ENTRY\s)", re.MULTILINE)
+_LOST_BRACKETS = re.compile(r"(?:[:(,]|->) ?tensor(?![<\w.])|= (?:array|dense)(?![<\w])")
+
+
+def new_context() -> Any:
+    """As JAX makes it, without the second that importing JAX takes."""
+    registry = ir.DialectRegistry()
+    _jax_mlir_ext.register_dialects(registry)
+    context = ir.Context()
+    context.enable_multithreading(False)
+    context.append_dialect_registry(registry)
+    context.load_all_available_dialects()
+    for dialect in stablehlo, chlo, sdy:
+        dialect.register_dialect(context)
+    mhlo.register_mhlo_dialect(context)
+    context.allow_unregistered_dialects = True
+    return context
+
+
+def parse_module(source: str | bytes, name: str) -> Any:
+    """A module from MLIR text in any common encoding, or from bytecode."""
+    if not isinstance(source, str | bytes):
+        raise InputError(f"expected StableHLO as str or bytes, not {type(source).__name__}")
+    if len(source) > LARGEST_SOURCE:
+        raise InputError(f"{name}: larger than the limit of {LARGEST_SOURCE >> 20} MiB")
+    if isinstance(source, bytes) and source.startswith(_BYTECODE):
+        module = _parse_bytecode(source, name)
+    else:
+        module = _parse_text(_decode(source, name), name)
+    if not functions(module):
+        raise InputError(f"{name}:1: there is no func.func in it")
+    return module
+
+
+def functions(module: Any) -> dict[str, Any]:
+    """The functions that have a body, by name."""
+    found = (op.operation for op in module.body if op.operation.name == "func.func")
+    return {op.attributes["sym_name"].value: op for op in found if len(op.regions[0].blocks)}
+
+
+def is_public(function: Any) -> bool:
+    attributes = function.attributes
+    return "sym_visibility" not in attributes or attributes["sym_visibility"].value == "public"
+
+
+def _decode(source: str | bytes, name: str) -> str:
+    if isinstance(source, bytes):
+        encoding = "utf-8"
+        if source.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+            encoding = "utf-32"
+        elif source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            encoding = "utf-16"
+        elif len(source) >= 8 and any(source[1:8:2]) != any(source[0:8:2]):
+            encoding = "utf-16-le" if source[0] else "utf-16-be"
+        try:
+            source = source.decode(encoding)
+        except UnicodeDecodeError:
+            source = source.decode("latin-1")
+    if re.search(r"[\x00-\x08\x0e-\x19\x1b-\x1f\ud800-\udfff]", source):
+        raise InputError(f"{name}: a binary file that is not MLIR bytecode; expected StableHLO")
+    text = source.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\xa0", " ")
+
+
+def _parse_bytecode(source: bytes, name: str) -> Any:
+    context = new_context()
+    try:
+        with context.attach_diagnostic_handler(lambda _: True):
+            if b"StableHLO_v" in source[:64]:
+                return stablehlo.deserialize_portable_artifact(context, source)
+            return ir.Module.parse(source, context)
+    except (ir.MLIRError, ValueError):
+        raise InputError(f"{name}: this MLIR bytecode is damaged, cut off, or too new") from None
+
+
+def _parse_text(text: str, name: str) -> Any:
+    code = _STRING_OR_COMMENT.sub("", text)
+    letters = np.frombuffer(code.encode(), np.uint8)
+    brackets = letters[np.isin(letters, list(b"{[(<>)]}\n"))]
+    depths = np.cumsum(np.isin(brackets, list(b"{[(<")) * 1 - np.isin(brackets, list(b">)]}")))
+    if (depths > DEEPEST_BRACKETS).any():
+        line = 1 + (brackets[: np.argmax(depths > DEEPEST_BRACKETS)] == ord("\n")).sum()
+        raise InputError(
+            f"{name}:{line}: brackets nest deeper than the limit of {DEEPEST_BRACKETS}"
+        )
+    try:
+        return ir.Module.parse(text, new_context())
+    except ir.MLIRError as error:
+        first = next(iter(error.error_diagnostics), None)
+        place = re.search(r'"-":(\d+):(\d+)', str(first.location)) if first else None
+        where = f"{name}:{place[1]}:{place[2]}" if place else name
+        cause = " ".join((first.message if first else str(error)).split())[:400]
+    if _HLO_TEXT.search(text):
+        cause = "this is HLO text, not StableHLO; in JAX, save `jax.jit(f).lower(...).as_text()`"
+    elif _LOST_BRACKETS.search(text):
+        cause += "; the `<...>` parts of its types are missing, as when MLIR is pasted as HTML"
+    elif len(depths) and depths[-1] > 0:
+        cause += "; a bracket is never closed, so the file may be cut off"
+    raise InputError(f"{where}: {cause}")

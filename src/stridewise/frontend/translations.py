@@ -1,0 +1,325 @@
+"""One translation for each StableHLO op that we model: its attributes and operands, as ours."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from stridewise.errors import VerificationError
+from stridewise.index import Shape
+from stridewise.ir import (
+    BOOL,
+    DTYPES,
+    FLOATS,
+    KINDS,
+    Block,
+    Builder,
+    Foreign,
+    Literal,
+    NDArray,
+    OpKind,
+    Tile,
+    Type,
+    Value,
+    ops,
+    signed,
+    unsigned,
+)
+
+
+def type_of(type: Any) -> Type:
+    if isinstance(type, ir.RankedTensorType) and type.has_static_shape and type.encoding is None:
+        dtype = DTYPES.get(str(type.element_type))
+        if dtype is not None:
+            return Tile(tuple(type.shape), dtype)
+    return Foreign(str(type))
+
+
+class Site:
+    """An MLIR op whose types are all tiles, with its operands and regions already read."""
+
+    def __init__(
+        self, op: Any, operands: list[Value], regions: list[Block], types: list[Tile]
+    ) -> None:
+        self.op, self.operands, self.regions, self.types = op, operands, regions, types
+
+    def __getitem__(self, name: str) -> Any:
+        return self.op.attributes[name]
+
+    def integers(self, name: str, default: Shape = ()) -> Shape:
+        return tuple(map(int, self[name])) if name in self.op.attributes else default
+
+    def word(self, name: str) -> str:
+        """The value of an enumeration, such as `LT`."""
+        found = re.search(r"(\w+)>$", str(self[name])) if name in self.op.attributes else None
+        return found[1] if found else ""
+
+
+Translation: TypeAlias = Callable[[Builder, Site], Value | Sequence[Value]]
+TRANSLATIONS: dict[str, Translation] = {}
+
+
+def translates(name: str) -> Callable[[Translation], Translation]:
+    return lambda translation: TRANSLATIONS.setdefault(f"stablehlo.{name}", translation)
+
+
+def direct(
+    name: str, kind: OpKind, attributes: Callable[[Site], dict[str, Any]] = lambda _: {}
+) -> None:
+    """An op that keeps its operands and regions."""
+    translates(name)(lambda b, s: b.emit(kind, *s.operands, regions=s.regions, **attributes(s)))
+
+
+def _arithmetic(kind: OpKind) -> Translation:
+    on_bools = {
+        ops.add: ops.or_,
+        ops.maximum: ops.or_,
+        ops.multiply: ops.and_,
+        ops.minimum: ops.and_,
+    }
+    return lambda b, s: b(
+        on_bools.get(kind, kind) if s.types[0].dtype == BOOL else kind, *s.operands
+    )
+
+
+def _elements(attribute: Any, type: Tile) -> NDArray:
+    """All elements of a constant, or only one if they are all the same."""
+    if not isinstance(attribute, ir.DenseElementsAttr):
+        raise VerificationError("its data is held elsewhere")
+    shape = () if attribute.is_splat else type.shape
+    if type.dtype in (DTYPES["bf16"], DTYPES["f16"]):  # MLIR offers no view of these
+        elements = [attribute.get_splat_value().value] if attribute.is_splat else list(attribute)
+        return np.array(elements).astype(type.dtype).reshape(shape)
+    if type.dtype.kind not in "biuf" or type.dtype.name.startswith("float8"):
+        raise VerificationError("we do not compute with this type")
+    view = np.asarray(memoryview(attribute))
+    return np.array(view[(0,) * view.ndim] if attribute.is_splat else view, type.dtype)
+
+
+@translates("constant")
+def _constant(b: Builder, site: Site) -> Value:
+    (type,) = site.types
+    if not type.size:
+        return b.constant(0, type.dtype, type.shape)
+    return b.splat(b(ops.constant, value=Literal(_elements(site["value"], type))), type.shape)
+
+
+@translates("compare")
+def _compare(b: Builder, site: Site) -> Value:
+    left, right = site.operands
+    if site.word("compare_type") == "TOTALORDER" and left.dtype in FLOATS:
+        left, right = _ordered_bits(b, left), _ordered_bits(b, right)
+    direction = site.word("comparison_direction")
+    if direction in ("GT", "GE"):
+        left, right = right, left
+    kinds = {"EQ": ops.equal, "NE": ops.not_equal, "LT": ops.less, "GT": ops.less}
+    return b(kinds.get(direction, ops.less_equal), left, right)
+
+
+def _ordered_bits(b: Builder, x: Value) -> Value:
+    """Integers that order as the floats do, with -NaN first and -0.0 before 0.0."""
+    bits = b.bitcast(x, signed(x.dtype))
+    flipped = b(ops.xor, bits, b.like(np.iinfo(bits.dtype).max, bits))
+    return b(ops.select, b(ops.less, bits, b.like(0, bits)), flipped, bits)
+
+
+@translates("select")
+def _select(b: Builder, site: Site) -> Value:
+    return b(ops.select, *(b.splat(operand, site.types[0].shape) for operand in site.operands))
+
+
+@translates("clamp")
+def _clamp(b: Builder, site: Site) -> Value:
+    low, x, high = (b.splat(operand, site.types[0].shape) for operand in site.operands)
+    return b(ops.minimum, b(ops.maximum, x, low), high)
+
+
+@translates("bitcast_convert")
+def _bitcast(b: Builder, site: Site) -> Value:
+    """Between widths this is arithmetic on little-endian words, so no memory has two types."""
+    (x,), ((shape, dtype),) = site.operands, site.types
+    if x.dtype == dtype:
+        return b(ops.reshape, x, shape=shape)
+    if BOOL in (x.dtype, dtype) or "c" in (x.dtype.kind, dtype.kind):
+        raise VerificationError("the layout of this type is not fixed")
+    if x.dtype.itemsize == dtype.itemsize:
+        return b.bitcast(x, dtype)
+    bits = b.bitcast(x, unsigned(x.dtype))
+    if x.dtype.itemsize > dtype.itemsize:
+        words = b.broadcast(bits, shape, range(len(x.shape)))
+        places = b(ops.iota, shape=shape, dtype=words.dtype, axis=len(x.shape))
+        shifts = b(ops.multiply, places, b.like(8 * dtype.itemsize, places))
+        return b.bitcast(
+            b.convert(b(ops.shift_right_logical, words, shifts), unsigned(dtype)), dtype
+        )
+    word = b.constant(0, unsigned(dtype), shape)
+    for k in range(x.shape[-1]):
+        part = b.convert(b.reshape(b.slice(bits, len(shape), k, k + 1), shape), word.dtype)
+        word = b(ops.or_, word, b(ops.shift_left, part, b.like(8 * k * x.dtype.itemsize, part)))
+    return b.bitcast(word, dtype)
+
+
+@translates("reduce_precision")
+def _reduce_precision(b: Builder, site: Site) -> Value:
+    """Round the mantissa to even; then exponents out of range give infinity or zero."""
+    (x,), exponent, mantissa = (
+        site.operands,
+        site["exponent_bits"].value,
+        site["mantissa_bits"].value,
+    )
+    format = ml_dtypes.finfo(x.dtype)
+    if exponent >= format.nexp and mantissa >= format.nmant:
+        return b(ops.reshape, x, shape=x.shape)
+    bits = b.bitcast(x, unsigned(x.dtype))
+
+    def with_constant(kind: OpKind, value: Value, constant: int) -> Value:
+        return b(kind, value, b.like(constant % (1 << format.bits), value))
+
+    if (lost := format.nmant - mantissa) > 0:
+        odd = with_constant(ops.and_, with_constant(ops.shift_right_logical, bits, lost), 1)
+        bits = b(ops.add, bits, with_constant(ops.add, odd, (1 << lost - 1) - 1))
+        bits = with_constant(ops.and_, bits, -1 << lost)
+    if exponent < format.nexp:
+        bias, reach = (1 << format.nexp - 1) - 1, (1 << exponent - 1) - 1
+        mask = (1 << format.nexp) - 1 << format.nmant
+        size, zero = (
+            with_constant(ops.and_, bits, mask),
+            with_constant(ops.and_, bits, 1 << format.bits - 1),
+        )
+        fits = with_constant(ops.less_equal, size, bias + reach << format.nmant)
+        vanishes = with_constant(ops.less_equal, size, bias - reach << format.nmant)
+        bits = b(
+            ops.select,
+            fits,
+            b(ops.select, vanishes, zero, bits),
+            with_constant(ops.or_, zero, mask),
+        )
+    return b(ops.select, b(ops.not_equal, x, x), x, b.bitcast(bits, x.dtype))
+
+
+def _with_vector_axis(b: Builder, indices: Value, axis: int) -> Value:
+    return b.reshape(indices, (*indices.shape, 1)) if axis == len(indices.shape) else indices
+
+
+@translates("gather")
+def _gather(b: Builder, site: Site) -> Value:
+    axes = stablehlo.GatherDimensionNumbers(site["dimension_numbers"])
+    operand, indices = site.operands
+    if not operand.tile.size or 0 in site.integers("slice_sizes"):
+        return b.constant(0, *site.types[0][::-1])
+    return b(
+        ops.gather,
+        operand,
+        _with_vector_axis(b, indices, axes.index_vector_dim),
+        sizes=site.integers("slice_sizes"),
+        window_axes=tuple(axes.offset_dims),
+        dropped_axes=tuple(axes.collapsed_slice_dims),
+        batch_axes=tuple(axes.operand_batching_dims),
+        index_batch_axes=tuple(axes.start_indices_batching_dims),
+        start_axes=tuple(axes.start_index_map),
+        vector_axis=axes.index_vector_dim,
+    )
+
+
+@translates("scatter")
+def _scatter(b: Builder, site: Site) -> Sequence[Value]:
+    axes = stablehlo.ScatterDimensionNumbers(site["scatter_dimension_numbers"])
+    operands, indices, updates = ops.scatter_parts(site.operands)
+    return b.emit(
+        ops.scatter,
+        *operands,
+        _with_vector_axis(b, indices, axes.index_vector_dim),
+        *updates,
+        regions=site.regions,
+        unique="unique_indices" in site.op.attributes and site["unique_indices"].value,
+        window_axes=tuple(axes.update_window_dims),
+        dropped_axes=tuple(axes.inserted_window_dims),
+        batch_axes=tuple(axes.input_batching_dims),
+        index_batch_axes=tuple(axes.scatter_indices_batching_dims),
+        start_axes=tuple(axes.scattered_dims_to_operand_dims),
+        vector_axis=axes.index_vector_dim,
+    )
+
+
+def _window(site: Site) -> dict[str, Any]:
+    ones = (1,) * len(site.operands[0].shape)
+    padding = site.integers("padding", (0,) * 2 * len(ones))
+    return {
+        "sizes": site.integers("window_dimensions"),
+        "steps": site.integers("window_strides", ones),
+        "dilations": site.integers("window_dilations", ones),
+        "lows": padding[::2],
+        "highs": padding[1::2],
+        "gaps": tuple(n - 1 for n in site.integers("base_dilations", ones)),
+    }
+
+
+def _dot_general(site: Site) -> dict[str, Any]:
+    if "algorithm" in site.op.attributes:
+        raise VerificationError("it asks for an algorithm")
+    axes = stablehlo.DotDimensionNumbers(site["dot_dimension_numbers"])
+    return {
+        "dtype": site.types[0].dtype,
+        "batch": (tuple(axes.lhs_batching_dimensions), tuple(axes.rhs_batching_dimensions)),
+        "contracted": (
+            tuple(axes.lhs_contracting_dimensions),
+            tuple(axes.rhs_contracting_dimensions),
+        ),
+    }
+
+
+def _dot(site: Site) -> dict[str, Any]:
+    last = len(site.operands[0].shape) - 1
+    return {"dtype": site.types[0].dtype, "batch": ((), ()), "contracted": ((last,), (0,))}
+
+
+direct("dot", ops.dot, _dot)
+direct("dot_general", ops.dot, _dot_general)
+direct("reduce_window", ops.reduce_window, _window)
+direct("reduce", ops.reduce, lambda s: {"axes": tuple(sorted(s.integers("dimensions")))})
+direct("convert", ops.convert, lambda s: {"dtype": s.types[0].dtype})
+direct("iota", ops.iota, lambda s: {**s.types[0]._asdict(), "axis": s["iota_dimension"].value})
+direct("reshape", ops.reshape, lambda s: {"shape": s.types[0].shape})
+direct("transpose", ops.transpose, lambda s: {"order": s.integers("permutation")})
+direct("reverse", ops.reverse, lambda s: {"axes": s.integers("dimensions")})
+direct("concatenate", ops.concatenate, lambda s: {"axis": s["dimension"].value})
+direct("dynamic_slice", ops.dynamic_slice, lambda s: {"sizes": s.types[0].shape})
+direct("dynamic_update_slice", ops.dynamic_update_slice)
+direct("while", ops.while_)
+direct("case", ops.case)
+direct(
+    "broadcast_in_dim",
+    ops.broadcast,
+    lambda s: {"shape": s.types[0].shape, "axes": s.integers("broadcast_dimensions")},
+)
+direct(
+    "slice",
+    ops.slice_,
+    lambda s: {
+        "starts": s.integers("start_indices"),
+        "stops": s.integers("limit_indices"),
+        "steps": s.integers("strides"),
+    },
+)
+direct(
+    "pad",
+    ops.pad,
+    lambda s: {
+        "lows": s.integers("edge_padding_low"),
+        "highs": s.integers("edge_padding_high"),
+        "gaps": s.integers("interior_padding"),
+    },
+)
+translates("if")(lambda b, s: b.emit(ops.case, *s.operands, regions=s.regions[::-1]))
+translates("optimization_barrier")(
+    lambda b, s: [b(ops.reshape, x, shape=x.shape) for x in s.operands]
+)
+for _kind in KINDS.values():
+    if _kind.elementwise:
+        translates(_kind.name)(_arithmetic(_kind))

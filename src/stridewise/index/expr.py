@@ -1,0 +1,277 @@
+"""Index expressions: a constant plus a sum of scaled atoms, over unbounded integers.
+
+Expressions and atoms are interned, so equal forms are one object and `==` is identity. Each
+knows an interval that holds all its values. Atoms are built by the functions of `algebra`,
+which keep them in normal form.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, Self
+
+_atoms: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_sums: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+class Atom:
+    """A term that is not a sum. Its values lie in `lo..hi`, both included."""
+
+    __slots__ = ("__weakref__", "detail", "hi", "lo", "names", "operands", "serial", "size")
+    __match_args__: tuple[str, ...] = ("operands",)
+    operands: tuple[Expr, ...]
+    detail: Any
+    lo: int
+    hi: int
+    names: frozenset[str]
+    size: int
+    serial: int
+
+    @classmethod
+    def make(cls, operands: tuple[Expr, ...], detail: Hashable, lo: int, hi: int) -> Expr:
+        if lo == hi:
+            return const(lo)
+        key = (cls, operands, detail, lo, hi)
+        atom = _atoms.get(key)
+        if atom is None:
+            atom = _atoms[key] = cls._create(operands, detail, lo, hi)
+        return Expr.intern(0, ((atom, 1),))
+
+    @classmethod
+    def _create(cls, operands: tuple[Expr, ...], detail: Any, lo: int, hi: int) -> Self:
+        atom = cls()
+        atom.operands, atom.detail, atom.lo, atom.hi = operands, detail, lo, hi
+        own = [detail] if cls is Var else []
+        atom.names = frozenset(own).union(*(operand.names for operand in operands))
+        atom.size = 1 + sum(operand.size for operand in operands)
+        atom.serial = next(_serials)
+        return atom
+
+    @property
+    def expr(self) -> Expr:
+        return Expr.intern(0, ((self, 1),))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__.lower()}({', '.join(map(str, self.operands))})"
+
+
+class Var(Atom):
+    """A named integer: a position along an axis, or a loop counter."""
+
+    __slots__ = ()
+    __match_args__ = ("detail",)
+
+    def __repr__(self) -> str:
+        return str(self.detail)
+
+
+class Lookup(Atom):
+    """An element of an array that is known only at run time. With a constant index, a symbol."""
+
+    __slots__ = ()
+    __match_args__ = ("detail", "operands")
+
+    def __repr__(self) -> str:
+        index = f"[{', '.join(map(str, self.operands))}]" if self.operands else ""
+        return f"{self.detail}{index}"
+
+
+class Division(Atom):
+    """Either result of dividing by a positive constant, rounding down."""
+
+    __slots__ = ()
+    __match_args__ = ("dividend", "detail")
+
+    @property
+    def dividend(self) -> Expr:
+        return self.operands[0]
+
+
+class FloorDiv(Division):
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"({_grouped(self.dividend)} // {self.detail})"
+
+
+class Mod(Division):
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"({_grouped(self.dividend)} % {self.detail})"
+
+
+class Min(Atom):
+    __slots__ = ()
+
+
+class Max(Atom):
+    __slots__ = ()
+
+
+class Select(Atom):
+    """Operands: a condition, the value where it holds, and the value elsewhere."""
+
+    __slots__ = ()
+
+
+class Condition(Atom):
+    """1 where it holds and 0 elsewhere. Its negation is the expression `1 - condition`."""
+
+    __slots__ = ()
+
+
+class NonNegative(Condition):
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        (operand,) = self.operands
+        return f"({operand - operand.constant} >= {-operand.constant})"
+
+
+class All(Condition):
+    __slots__ = ()
+
+
+class Expr:
+    """`constant + sum(scale * atom for atom, scale in terms)`."""
+
+    __slots__ = ("__weakref__", "constant", "hi", "lo", "names", "size", "terms")
+    constant: int
+    terms: tuple[tuple[Atom, int], ...]
+    lo: int
+    hi: int
+    names: frozenset[str]  # of all variables in it, at any depth
+    size: int  # atoms in it, counted as in a tree
+
+    @staticmethod
+    def intern(constant: int, terms: tuple[tuple[Atom, int], ...]) -> Expr:
+        """The one expression with these terms, which must be nonzero and in serial order."""
+        found = _sums.get((constant, terms))
+        if found is not None:
+            return found
+        expr = _sums[constant, terms] = Expr()
+        lo = hi = constant
+        size, names = 0, frozenset[str]()
+        for atom, scale in terms:
+            lo += scale * (atom.lo if scale > 0 else atom.hi)
+            hi += scale * (atom.hi if scale > 0 else atom.lo)
+            size += atom.size
+            names = names | atom.names if names else atom.names
+        expr.constant, expr.terms, expr.lo, expr.hi = constant, terms, lo, hi
+        expr.size, expr.names = size, names
+        return expr
+
+    def __add__(self, other: Expr | int) -> Expr:
+        if not isinstance(other, Expr):
+            return Expr.intern(self.constant + other, self.terms) if other else self
+        if not other.terms:
+            return self + other.constant
+        return total(((self, 1), (other, 1)))
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return total(((self, 1), (other, -1))) if isinstance(other, Expr) else self + -other
+
+    def __rsub__(self, other: int) -> Expr:
+        return -self + other
+
+    def __mul__(self, factor: int) -> Expr:
+        if factor == 1:
+            return self
+        terms = tuple((atom, scale * factor) for atom, scale in self.terms) if factor else ()
+        return Expr.intern(self.constant * factor, terms)
+
+    def __neg__(self) -> Expr:
+        return self * -1
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.terms
+
+    @property
+    def is_affine(self) -> bool:
+        return all(isinstance(atom, Var) for atom, _ in self.terms)
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this expression is, if it is nothing more."""
+        if len(self.terms) == 1 and not self.constant and self.terms[0][1] == 1:
+            return self.terms[0][0]
+        return None
+
+    @property
+    def divisor(self) -> int:
+        """A number that divides every value; 0 for the expression 0."""
+        return math.gcd(self.constant, *(scale for _, scale in self.terms))
+
+    def within(self, lo: int, hi: int) -> bool:
+        return lo <= self.lo and self.hi <= hi
+
+    def scale_of(self, name: str) -> int:
+        """The factor of a variable's own term, whatever other atoms hold it too."""
+        return sum(s for atom, s in self.terms if isinstance(atom, Var) and atom.detail == name)
+
+    def __repr__(self) -> str:
+        text = str(self.constant) if self.constant or not self.terms else ""
+        for size, name, scale in sorted((abs(s), repr(atom), s) for atom, s in self.terms):
+            sign = (" + " if scale > 0 else " - ") if text else ("" if scale > 0 else "-")
+            text += sign + (name if size == 1 else f"{size}*{name}")
+        return text
+
+
+def _grouped(expr: Expr) -> str:
+    return str(expr) if expr.atom else f"({expr})"
+
+
+def const(value: int) -> Expr:
+    return Expr.intern(int(value), ())
+
+
+def as_expr(value: Expr | int) -> Expr:
+    return value if isinstance(value, Expr) else const(value)
+
+
+def variable(name: str, lo: int, hi: int) -> Expr:
+    return Var.make((), name, lo, max(lo, hi))
+
+
+def lookup(source: Hashable, index: Iterable[Expr], lo: int, hi: int) -> Expr:
+    return Lookup.make(tuple(index), source, lo, hi)
+
+
+def total(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
+    """The sum of `expression * factor` over the parts."""
+    scales: dict[Atom, int] = {}
+    for expr, factor in parts:
+        constant += expr.constant * factor
+        for atom, scale in expr.terms:
+            scales[atom] = scales.get(atom, 0) + scale * factor
+    terms = sorted((term for term in scales.items() if term[1]), key=lambda term: term[0].serial)
+    return Expr.intern(constant, tuple(terms))
+
+
+def atoms_in(exprs: Iterable[Expr]) -> Iterator[Atom]:
+    """Each atom once, inner ones first."""
+    seen: set[Atom] = set()
+
+    def visit(expr: Expr) -> Iterator[Atom]:
+        for atom, _ in expr.terms:
+            if atom not in seen:
+                seen.add(atom)
+                for operand in atom.operands:
+                    yield from visit(operand)
+                yield atom
+
+    for expr in exprs:
+        yield from visit(expr)
+
+
+ZERO = FALSE = const(0)
+ONE = TRUE = const(1)

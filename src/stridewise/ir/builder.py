@@ -1,0 +1,198 @@
+"""Appending ops to a block. Pure ops are shared, so equal ones are never built twice."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.index import Shape
+from stridewise.ir import ops
+from stridewise.ir.core import Block, Op, OpKind, Value
+from stridewise.ir.types import I64, INDEX, DType, Literal, NDArray, Type
+
+
+class Builder:
+    """Builds `block`, or the region that is open within it. New ops are given `origin`."""
+
+    def __init__(self, arguments: Iterable[Type] = (), *, share: bool = True) -> None:
+        self.block = Block([Value(type) for type in arguments])
+        self.origin: Any = None
+        self._share = share
+        self._known: dict[Hashable, Any] = {}
+
+    def emit(
+        self, kind: OpKind, *operands: Value, regions: Sequence[Block] = (), **attributes: Any
+    ) -> Sequence[Value]:
+        shared = self._share and kind.pure and not regions
+        key = (kind, operands, *attributes.items())
+        if shared and key in self._known:
+            return self._known[key]  # type: ignore[no-any-return]
+        results = self._append(Op(kind, operands, attributes, regions, self.origin))
+        if shared:
+            self._known[key] = results
+        return results
+
+    def _append(self, op: Op) -> Sequence[Value]:
+        self.block.ops.append(op)
+        return op.results
+
+    def __call__(self, kind: OpKind, *operands: Value, **attributes: Any) -> Value:
+        (result,) = self.emit(kind, *operands, **attributes)
+        return result
+
+    def remember(self, key: Hashable, build: Callable[[], Value]) -> Value:
+        """Build a value once for as long as it stays in scope."""
+        if key not in self._known:
+            self._known[key] = build()
+        return self._known[key]  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def region(self, arguments: Iterable[Type] = ()) -> Iterator[Block]:
+        """Build a nested block, to be handed to an op afterwards."""
+        outer, count = self.block, len(self._known)
+        self.block = Block([Value(type) for type in arguments])
+        try:
+            yield self.block
+        finally:
+            self.block = outer
+            while len(self._known) > count:
+                self._known.popitem()
+
+    def finish(self, results: Iterable[Value] = ()) -> Block:
+        self.block.results = list(results)
+        return self.block
+
+    def clone(self, op: Op, values: dict[Value, Value]) -> None:
+        """Emit a copy of an op from elsewhere. `values` renames its inputs and gains its results."""
+        regions = []
+        for old in op.regions:
+            with self.region(argument.type for argument in old.arguments) as new:
+                new.results = self.inline(old, new.arguments, values)
+            regions.append(new)
+        outer, self.origin = self.origin, op.origin or self.origin
+        operands = (values.get(operand, operand) for operand in op.operands)
+        results = self.emit(op.kind, *operands, regions=regions, **op.attributes)
+        values.update(zip(op.results, results, strict=True))
+        self.origin = outer
+
+    def inline(
+        self, block: Block, arguments: Sequence[Value], values: dict[Value, Value] | None = None
+    ) -> list[Value]:
+        values = {} if values is None else values
+        values.update(zip(block.arguments, arguments, strict=True))
+        for op in block.ops:
+            self.clone(op, values)
+        return [values.get(result, result) for result in block.results]
+
+    def apply(self, combiner: Block, arguments: Sequence[Value]) -> list[Value]:
+        """Inline an elementwise region on whole tiles: its ops are the same at any shape."""
+        shape = arguments[0].shape
+        values = dict(zip(combiner.arguments, arguments, strict=True))
+
+        def spread(value: Value) -> Value:
+            return self.splat(values.get(value, value), shape)
+
+        for op in combiner.ops:
+            if op.kind is ops.constant:
+                self.clone(op, values)
+            elif op.kind.elementwise:
+                values[op.result] = self(op.kind, *map(spread, op.operands), **op.attributes)
+            else:
+                values[op.result] = spread(op.operands[0])
+        return [spread(result) for result in combiner.results]
+
+    @contextlib.contextmanager
+    def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+        """A `for` with no carries. Gives its counter."""
+        with self.region([INDEX]) as body:
+            yield body.arguments[0]
+        self.emit(ops.for_, start, stop, step=step, regions=[body])
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        if (known := constant_of(condition)) is not None and known:
+            yield
+            return
+        with self.region() as body:
+            yield
+        if known is None:
+            self.emit(ops.case, condition, regions=[Block(), body])
+
+    def constant(self, value: Any, dtype: DType = I64, shape: Shape = ()) -> Value:
+        return self.splat(self(ops.constant, value=Literal(np.asarray(value, dtype))), shape)
+
+    def like(self, value: Any, model: Value) -> Value:
+        return self.constant(value, model.dtype, model.shape)
+
+    def splat(self, value: Value, shape: Shape) -> Value:
+        """A 0-d tile at every position of a shape. Other tiles are left as they are."""
+        return value if value.shape else self.broadcast(value, shape, ())
+
+    def broadcast(self, value: Value, shape: Shape, axes: Iterable[int]) -> Value:
+        axes = tuple(axes)
+        if (value.shape, axes) == (shape, tuple(range(len(shape)))):
+            return value
+        return self(ops.broadcast, value, shape=shape, axes=axes)
+
+    def convert(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype == dtype else self(ops.convert, value, dtype=dtype)
+
+    def bitcast(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype == dtype else self(ops.bitcast, value, dtype=dtype)
+
+    def reshape(self, value: Value, shape: Iterable[int]) -> Value:
+        shape = tuple(shape)
+        return value if value.shape == shape else self(ops.reshape, value, shape=shape)
+
+    def transpose(self, value: Value, order: Iterable[int]) -> Value:
+        order = tuple(order)
+        moved = [axis for axis in order if value.shape[axis] != 1]
+        if moved == sorted(moved):
+            return self.reshape(value, (value.shape[axis] for axis in order))
+        return self(ops.transpose, value, order=order)
+
+    def slice(self, value: Value, axis: int, start: int, stop: int, step: int = 1) -> Value:
+        if (start, stop, step) == (0, value.shape[axis], 1):
+            return value
+        rank = len(value.shape)
+        starts, steps = replaced((0,) * rank, axis, start), replaced((1,) * rank, axis, step)
+        stops = replaced(value.shape, axis, stop)
+        return self(ops.slice_, value, starts=starts, stops=stops, steps=steps)
+
+    def pad(self, value: Value, axis: int, low: int, high: int, fill: Value | None = None) -> Value:
+        """Negative amounts cut. The default fill is zero."""
+        if low <= 0 and high <= 0:
+            return self.slice(value, axis, -low, value.shape[axis] + high)
+        none = (0,) * len(value.shape)
+        lows, highs = replaced(none, axis, low), replaced(none, axis, high)
+        fill = fill or self.constant(0, value.dtype)
+        return self(ops.pad, value, fill, lows=lows, highs=highs, gaps=none)
+
+    def concatenate(self, parts: Sequence[Value], axis: int) -> Value:
+        return parts[0] if len(parts) == 1 else self(ops.concatenate, *parts, axis=axis)
+
+
+def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
+    """The items, with the one at `axis` replaced by any number of others."""
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def constant_of(value: Value) -> NDArray | None:
+    """The one element that a tile is known to hold everywhere."""
+    while value.op and value.op.kind is ops.broadcast:
+        value = value.op.operands[0]
+    if value.op and value.op.kind is ops.constant and value.tile.size == 1:
+        return value.op["value"].array.reshape(())  # type: ignore[no-any-return]
+    return None
+
+
+def is_elementwise(region: Block) -> bool:
+    """Whether `Builder.apply` can take this region."""
+    return all(
+        (op.kind.elementwise or op.kind in (ops.constant, ops.reshape, ops.broadcast))
+        and not op.result.shape
+        for op in region.ops
+    )

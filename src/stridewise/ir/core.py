@@ -1,0 +1,147 @@
+"""SSA with structured regions: values, ops, blocks, and what defines a kind of op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from stridewise.errors import VerificationError
+from stridewise.index import Expr, Index, Shape
+from stridewise.ir.types import DType, Tile, Type
+
+
+class Value:
+    """The result of an op, or with no `op` the argument of a block."""
+
+    __slots__ = ("op", "type")
+
+    def __init__(self, type: Type, op: Op | None = None) -> None:
+        self.type = type
+        self.op = op
+
+    @property
+    def tile(self) -> Tile:
+        if not isinstance(self.type, Tile):
+            raise VerificationError(f"expected a tile, not {self.type}")
+        return self.type
+
+    @property
+    def shape(self) -> Shape:
+        return self.tile.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype  # type: ignore[union-attr]
+
+    def __repr__(self) -> str:
+        return f"<{self.op.kind.name if self.op else 'argument'}: {self.type}>"
+
+
+class Source(NamedTuple):
+    """Where an element comes from, if the guard holds and no earlier source's does."""
+
+    guard: Expr
+    value: Value
+    at: Index
+
+
+# The element of an integer tile at an index, as an expression.
+Integers: TypeAlias = Callable[[Value, Index], Expr]
+
+
+@dataclass(frozen=True, eq=False)
+class OpKind:
+    """All that defines an op.
+
+    `infer` takes the operands' types and `meaning` their NumPy values. Both take the attributes
+    as keywords, and the regions as `regions`: blocks for the one, functions for the other.
+    An op that only moves elements has `sources`, its index map.
+    """
+
+    name: str
+    infer: Callable[..., Any]
+    meaning: Callable[..., Any]
+    sources: Callable[[Op, Index, Integers], list[Source]] | None = None
+    elementwise: bool = False
+    pure: bool = True
+
+    def __post_init__(self) -> None:
+        KINDS[self.name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+KINDS: dict[str, OpKind] = {}
+
+
+class Op:
+    """One application of a kind. `origin` is the front end's handle on the source op."""
+
+    __slots__ = ("attributes", "kind", "operands", "origin", "regions", "results")
+    __match_args__ = ("kind", "operands")
+
+    def __init__(
+        self,
+        kind: OpKind,
+        operands: Sequence[Value],
+        attributes: dict[str, Any],
+        regions: Sequence[Block] = (),
+        origin: Any = None,
+    ) -> None:
+        self.kind, self.operands, self.attributes = kind, tuple(operands), attributes
+        self.regions, self.origin = tuple(regions), origin
+        self.results = tuple(Value(type, self) for type in self.inferred_types())
+
+    def inferred_types(self) -> list[Type]:
+        keywords = {**self.attributes, "regions": self.regions} if self.regions else self.attributes
+        types = self.kind.infer(*(operand.type for operand in self.operands), **keywords)
+        return types if isinstance(types, list) else [types]
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+    @property
+    def pure(self) -> bool:
+        return self.kind.pure and all(op.pure for region in self.regions for op in region.ops)
+
+    def inputs(self) -> list[Value]:
+        """The operands, then the outer values that the regions use."""
+        return [*self.operands, *(value for region in self.regions for value in region.captures())]
+
+
+@dataclass(eq=False)
+class Block:
+    """A region of an op, or a whole function. It may use the values of enclosing blocks."""
+
+    arguments: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Op]:
+        """All ops at any depth, each before those in its regions."""
+        for op in self.ops:
+            yield op
+            for region in op.regions:
+                yield from region.walk()
+
+    def captures(self) -> list[Value]:
+        defined = {*self.arguments, *(result for op in self.ops for result in op.results)}
+        used = [*(value for op in self.ops for value in op.inputs()), *self.results]
+        return list(dict.fromkeys(value for value in used if value not in defined))
+
+    @property
+    def signature(self) -> tuple[list[Type], list[Type]]:
+        return [value.type for value in self.arguments], [value.type for value in self.results]
+
+
+def require(holds: object, what: str) -> None:
+    """For type rules."""
+    if not holds:
+        raise VerificationError(what)

@@ -1,0 +1,171 @@
+"""Elementwise ops. Where StableHLO leaves a result open, the meaning is XLA's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from stridewise.ir.core import OpKind, require
+from stridewise.ir.types import (
+    BOOL,
+    COMPUTABLE,
+    DTYPES,
+    FLOATS,
+    INTEGERS,
+    DType,
+    NDArray,
+    Tile,
+    is_integral,
+    limits,
+    signed,
+    unsigned,
+)
+
+NUMBERS = frozenset((*INTEGERS, *FLOATS))
+RINGS = NUMBERS | {DTYPES["complex<f32>"], DTYPES["complex<f64>"]}
+BITS = frozenset((BOOL, *INTEGERS))
+
+
+def elementwise(
+    name: str,
+    meaning: Callable[..., Any],
+    arity: int,
+    dtypes: Collection[DType] = COMPUTABLE,
+    result: DType | None = None,
+) -> OpKind:
+    def infer(first: Tile, *others: Tile) -> Tile:
+        if others != (first,) * (arity - 1) or first.dtype not in dtypes:
+            require(False, f"{name} cannot take {', '.join(map(str, (first, *others)))}")
+        return first if result is None else Tile(first.shape, result)
+
+    return OpKind(name, infer, meaning, elementwise=True)
+
+
+def _remainder(a: NDArray, b: NDArray) -> Any:
+    if not is_integral(a.dtype):
+        return np.fmod(a, b)
+    return np.where(b == 0, a, np.fmod(a, np.where(b == 0, 1, b).astype(b.dtype)))
+
+
+def _divide(a: NDArray, b: NDArray) -> Any:
+    if not is_integral(a.dtype):
+        return a / b
+    return np.where(b == 0, ~np.zeros_like(a), (a - _remainder(a, b)) // b)
+
+
+def _power(a: NDArray, b: NDArray) -> Any:
+    if not is_integral(a.dtype):
+        return np.power(a, b)
+    wrapped = np.power(a, np.where(b < 0, b & 1, b))
+    return np.where((b < 0) & (np.abs(a) != 1), np.zeros_like(a), wrapped)
+
+
+def _extreme(pick: Callable[..., Any], negative_wins: bool) -> Callable[..., Any]:
+    return lambda a, b: np.where(a == b, np.where(np.signbit(a) == negative_wins, a, b), pick(a, b))
+
+
+def _shift(shift: Callable[..., Any], view: Callable[[DType], DType]) -> Callable[..., Any]:
+    def meaning(a: NDArray, b: NDArray) -> Any:
+        width, amount = 8 * a.dtype.itemsize, b.view(unsigned(b.dtype))
+        moved = shift(a.view(view(a.dtype)), np.minimum(amount, width - 1).view(view(a.dtype)))
+        return np.where(amount < width, moved, shift(moved, 1)).astype(a.dtype)
+
+    return meaning
+
+
+def _count_leading_zeros(a: NDArray) -> Any:
+    bits, width = a.view(unsigned(a.dtype)), 8 * a.dtype.itemsize
+    return sum((bits >> k == 0).astype(a.dtype) for k in range(width))
+
+
+def _wide(a: NDArray) -> NDArray:
+    return a.astype(np.float64)
+
+
+def _round_away(a: NDArray) -> Any:
+    whole = np.trunc(a)
+    return np.where(np.abs(a - whole) >= 0.5, whole + np.sign(a), whole)
+
+
+def _convert(a: NDArray, dtype: DType) -> Any:
+    """Floats become integers by truncating and saturating, and NaN becomes 0."""
+    if is_integral(a.dtype) or dtype not in INTEGERS:
+        return a.astype(dtype)
+    (lo, hi), wide = limits(dtype), np.nan_to_num(a.astype(np.float64))
+    fitting = np.where((lo < wide) & (wide < float(hi)), wide, 0).astype(dtype)
+    return np.where(
+        wide <= lo, dtype.type(lo), np.where(wide >= float(hi), dtype.type(hi), fitting)
+    )
+
+
+def _infer_select(condition: Tile, a: Tile, b: Tile) -> Tile:
+    require(a == b and condition == (a.shape, BOOL), "select takes a mask and two tiles alike")
+    return a
+
+
+def _infer_bitcast(a: Tile, dtype: DType) -> Tile:
+    require(a.dtype.itemsize == dtype.itemsize, "bitcast keeps the width")
+    return Tile(a.shape, dtype)
+
+
+add = elementwise("add", np.add, 2, RINGS)
+subtract = elementwise("subtract", np.subtract, 2, RINGS)
+multiply = elementwise("multiply", np.multiply, 2, RINGS)
+divide = elementwise("divide", _divide, 2, NUMBERS)
+remainder = elementwise("remainder", _remainder, 2, NUMBERS)
+power = elementwise("power", _power, 2, NUMBERS)
+maximum = elementwise("maximum", _extreme(np.maximum, False), 2, NUMBERS)
+minimum = elementwise("minimum", _extreme(np.minimum, True), 2, NUMBERS)
+negate = elementwise("negate", np.negative, 1, NUMBERS)
+abs_ = elementwise("abs", np.abs, 1, NUMBERS)
+sign = elementwise("sign", lambda a: np.where(a == 0, a, np.sign(a)), 1, NUMBERS)
+
+and_ = elementwise("and", np.bitwise_and, 2, BITS)
+or_ = elementwise("or", np.bitwise_or, 2, BITS)
+xor = elementwise("xor", np.bitwise_xor, 2, BITS)
+not_ = elementwise("not", np.invert, 1, BITS)
+shift_left = elementwise("shift_left", _shift(np.left_shift, unsigned), 2, INTEGERS)
+shift_right_logical = elementwise(
+    "shift_right_logical", _shift(np.right_shift, unsigned), 2, INTEGERS
+)
+shift_right_arithmetic = elementwise(
+    "shift_right_arithmetic", _shift(np.right_shift, signed), 2, INTEGERS
+)
+popcnt = elementwise("popcnt", lambda a: np.bitwise_count(a.view(unsigned(a.dtype))), 1, INTEGERS)
+count_leading_zeros = elementwise("count_leading_zeros", _count_leading_zeros, 1, INTEGERS)
+
+equal = elementwise("equal", np.equal, 2, result=BOOL)
+not_equal = elementwise("not_equal", np.not_equal, 2, result=BOOL)
+less = elementwise("less", np.less, 2, result=BOOL)
+less_equal = elementwise("less_equal", np.less_equal, 2, result=BOOL)
+is_finite = elementwise("is_finite", np.isfinite, 1, FLOATS, BOOL)
+
+floor = elementwise("floor", np.floor, 1, FLOATS)
+ceil = elementwise("ceil", np.ceil, 1, FLOATS)
+round_nearest_even = elementwise("round_nearest_even", np.rint, 1, FLOATS)
+round_nearest_afz = elementwise("round_nearest_afz", _round_away, 1, FLOATS)
+sqrt = elementwise("sqrt", np.sqrt, 1, FLOATS)
+rsqrt = elementwise("rsqrt", lambda a: 1 / np.sqrt(a), 1, FLOATS)
+cbrt = elementwise("cbrt", np.cbrt, 1, FLOATS)
+exponential = elementwise("exponential", np.exp, 1, FLOATS)
+exponential_minus_one = elementwise("exponential_minus_one", np.expm1, 1, FLOATS)
+log = elementwise("log", np.log, 1, FLOATS)
+log_plus_one = elementwise("log_plus_one", np.log1p, 1, FLOATS)
+logistic = elementwise("logistic", lambda a: 1 / (1 + np.exp(-a)), 1, FLOATS)
+tanh = elementwise("tanh", np.tanh, 1, FLOATS)
+sine = elementwise("sine", np.sin, 1, FLOATS)
+cosine = elementwise("cosine", np.cos, 1, FLOATS)
+tan = elementwise("tan", np.tan, 1, FLOATS)
+atan2 = elementwise("atan2", np.arctan2, 2, FLOATS)
+
+# Rounded once where the machine can. Only we contract, so no schedule changes a result's bits.
+multiply_add = elementwise("multiply_add", lambda a, b, c: _wide(a) * b + c, 3, FLOATS)
+multiply_subtract = elementwise("multiply_subtract", lambda a, b, c: _wide(a) * b - c, 3, FLOATS)
+subtract_product = elementwise("subtract_product", lambda a, b, c: c - _wide(a) * b, 3, FLOATS)
+CONTRACTIONS = (multiply_add, multiply_subtract, subtract_product)
+
+select = OpKind("select", _infer_select, np.where, elementwise=True)
+convert = OpKind("convert", lambda a, dtype: Tile(a.shape, dtype), _convert, elementwise=True)
+bitcast = OpKind("bitcast", _infer_bitcast, lambda a, dtype: a.view(dtype), elementwise=True)

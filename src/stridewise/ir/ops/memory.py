@@ -1,0 +1,121 @@
+"""The ops that exist once loops are made. A vector is a 1-D tile, and offsets count elements.
+
+The meanings refuse any access outside a buffer, so interpreting a nest checks its addresses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.errors import VerificationError
+from stridewise.index import Shape
+from stridewise.ir.core import KINDS, Block, OpKind, require
+from stridewise.ir.types import INDEX, PREDICATE, U8, Buffer, DType, NDArray, Tile, Type
+
+CACHE_LINE = 64
+UNWRITTEN = 0xFF  # what the interpreter fills fresh memory with: NaN, or -1
+
+
+def _checked(buffer: NDArray, offsets: Any) -> Any:
+    offsets = np.asarray(offsets)
+    if offsets.size and not 0 <= offsets.min() <= offsets.max() < buffer.size:
+        raise VerificationError(f"access at {offsets} in a buffer of {buffer.size} elements")
+    return offsets
+
+
+def _run(offset: Any, shape: Shape) -> Any:
+    return offset + np.arange(shape[0]) if shape else offset
+
+
+def _infer_load(buffer: Buffer, offset: Type, *mask: Tile, shape: Shape) -> Tile:
+    require(isinstance(buffer, Buffer) and offset == INDEX, "a load takes a buffer and an i64")
+    return Tile(shape, buffer.dtype)
+
+
+def _load(buffer: NDArray, offset: Any, mask: Any = None, *, shape: Shape) -> Any:
+    if mask is None:
+        return buffer[_checked(buffer, _run(offset, shape))]
+    result = np.zeros(shape, buffer.dtype)
+    result[mask] = buffer[_checked(buffer, _run(offset, shape)[mask])]
+    return result
+
+
+def _infer_store(buffer: Buffer, offset: Type, value: Tile) -> list[Type]:
+    require(buffer == Buffer(value.dtype) and offset == INDEX, "a store's types differ")
+    return []
+
+
+def _store(buffer: NDArray, offset: Any, value: NDArray) -> list[Any]:
+    buffer[_checked(buffer, _run(offset, value.shape))] = value
+    return []
+
+
+def _copy(to: NDArray, at: Any, source: NDArray, start: Any, count: Any, *_: Any) -> list[Any]:
+    return _store(to, at, _load(source, start, shape=(int(count),)))
+
+
+def _carve(memory: NDArray, offset: int, dtype: DType, size: int) -> NDArray:
+    _checked(memory, np.array([offset, offset + size * dtype.itemsize - 1]))
+    return memory[offset : offset + size * dtype.itemsize].view(dtype)
+
+
+def fresh(size: int, dtype: DType = U8) -> NDArray:
+    return np.full(size * dtype.itemsize, UNWRITTEN, U8).view(dtype)
+
+
+def _infer_parallel(count: int, grain: int, scratch: int, regions: Sequence[Block]) -> list[Type]:
+    require(regions[0].signature == ([INDEX, Buffer(U8)], []), "a task takes a number and memory")
+    return []
+
+
+def _parallel(count: int, grain: int, scratch: int, regions: Sequence[Any]) -> list[Any]:
+    """Groups of `grain` tasks run in any order. Backwards is one, and shows up more mistakes."""
+    for first in reversed(range(0, count, grain)):
+        for task in range(first, min(first + grain, count)):
+            regions[0](np.int64(task), fresh(scratch))
+    return []
+
+
+def _shuffle(*parts: NDArray, lanes: Shape) -> NDArray:
+    return np.concatenate([part.reshape(-1) for part in parts])[list(lanes)]
+
+
+def _effect(name: str, meaning: Any) -> OpKind:
+    return OpKind(name, lambda *_: [], meaning, pure=False)
+
+
+# Consecutive elements. Lanes that the optional mask turns off are not read, and give zero.
+load = OpKind("load", _infer_load, _load, pure=False)
+# One element for each of a vector of offsets.
+load_each = OpKind(
+    "load_each",
+    lambda buffer, offsets: Tile(offsets.shape, buffer.dtype),
+    lambda buffer, offsets: buffer[_checked(buffer, offsets)],
+    pure=False,
+)
+store = OpKind("store", _infer_store, _store, pure=False)
+prefetch = _effect("prefetch", lambda buffer, offset: [])
+# copy(to, at, source, start, count). The two runs are the same or do not overlap.
+copy = _effect("copy", _copy)
+# stream(to, at, source, start, count, first, last): a copy that bypasses the cache, for one of a
+# series of rows that follow each other in `to`. It holds back a partial line until the next row
+# or the last, in the cache line before `start`.
+stream = _effect("stream", _copy)
+
+carve = OpKind("carve", lambda memory, offset, dtype, size: Buffer(dtype), _carve)
+local = OpKind("local", lambda size, dtype: Buffer(dtype), fresh, pure=False)
+table = OpKind(
+    "table", lambda value: Buffer(value.type.dtype), lambda value: value.array.reshape(-1)
+)
+# Tasks 0..count-1, each with `scratch` bytes that no other running task has.
+parallel = OpKind("parallel", _infer_parallel, _parallel)
+
+# Lanes picked from the operands laid end to end.
+shuffle = OpKind("shuffle", lambda *parts, lanes: Tile((len(lanes),), parts[0].dtype), _shuffle)
+extract = OpKind("extract", lambda a, lane: Tile((), a.dtype), lambda a, lane: a[lane])
+any_lane = OpKind("any_lane", lambda mask: PREDICATE, np.any)
+# An elementwise op, by the C library's function for it, one lane at a time.
+library = OpKind("library", lambda a, *_, op: a, lambda *arrays, op: KINDS[op].meaning(*arrays))

@@ -1,0 +1,124 @@
+"""Ops that combine many elements into one. Their regions must be associative and commutative."""
+
+from __future__ import annotations
+
+import itertools
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.index import Shape
+from stridewise.ir.core import Block, OpKind, require
+from stridewise.ir.ops.movement import pad
+from stridewise.ir.types import F64, DType, NDArray, Tile, is_integral
+
+
+def _check_combiner(types: Sequence[Tile], combiner: Block) -> Sequence[Tile]:
+    """The operands are tiles of one shape, then an initial element for each."""
+    tiles, initials = types[: len(types) // 2], list(types[len(types) // 2 :])
+    require(initials == [((), tile.dtype) for tile in tiles], "each tile needs an initial element")
+    require(combiner.signature == (2 * initials, initials), "the region combines elements")
+    return tiles
+
+
+def _infer_reduce(*types: Tile, axes: Shape, regions: Sequence[Block]) -> list[Tile]:
+    shape = tuple(n for axis, n in enumerate(types[0].shape) if axis not in axes)
+    return [Tile(shape, tile.dtype) for tile in _check_combiner(types, regions[0])]
+
+
+def _reduce(*arrays: NDArray, axes: Shape, regions: Sequence[Any]) -> list[NDArray]:
+    count = len(arrays) // 2
+    tiles = [np.moveaxis(a, axes, range(len(axes))) for a in arrays[:count]]
+    totals = [np.broadcast_to(a, tiles[0].shape[len(axes) :]) for a in arrays[count:]]
+    for at in np.ndindex(tiles[0].shape[: len(axes)]):
+        totals = regions[0](*totals, *(tile[at] for tile in tiles))
+    return totals
+
+
+reduce = OpKind("reduce", _infer_reduce, _reduce)
+
+
+def _window_counts(padded: Shape, sizes: Shape, steps: Shape, dilations: Shape) -> Shape:
+    axes = zip(padded, sizes, steps, dilations, strict=True)
+    return tuple(
+        max(0, (n - (size - 1) * dilation - 1) // step + 1) for n, size, step, dilation in axes
+    )
+
+
+def _infer_reduce_window(
+    *types: Tile,
+    sizes: Shape,
+    steps: Shape,
+    dilations: Shape,
+    regions: Sequence[Block],
+    **edges: Shape,
+) -> list[Tile]:
+    tiles = _check_combiner(types, regions[0])
+    padded = pad.infer(tiles[0], types[len(tiles)], **edges).shape
+    return [Tile(_window_counts(padded, sizes, steps, dilations), tile.dtype) for tile in tiles]
+
+
+def _reduce_window(
+    *arrays: NDArray,
+    sizes: Shape,
+    steps: Shape,
+    dilations: Shape,
+    regions: Sequence[Any],
+    **edges: Shape,
+) -> list[NDArray]:
+    initials = arrays[len(arrays) // 2 :]
+    padded = [pad.meaning(a, fill, **edges) for a, fill in zip(arrays, initials, strict=False)]
+    shape = _window_counts(padded[0].shape, sizes, steps, dilations)
+    totals = [np.broadcast_to(initial, shape) for initial in initials]
+    for offsets in itertools.product(*map(range, sizes)):
+        axes = zip(offsets, dilations, steps, shape, strict=True)
+        taps = np.ix_(*(k * dilation + step * np.arange(n) for k, dilation, step, n in axes))
+        totals = regions[0](*totals, *(a[taps] for a in padded))
+    return totals
+
+
+reduce_window = OpKind("reduce_window", _infer_reduce_window, _reduce_window)
+
+
+def dot_axes(
+    ranks: tuple[int, int], batch: Sequence[Shape], contracted: Sequence[Shape]
+) -> list[Shape]:
+    """Each operand's axes among the product's: the result's axes, then the contracted ones."""
+    shared, places = len(batch[0]), []
+    free = itertools.count(shared)
+    first_contracted = sum(ranks) - shared - 2 * len(contracted[0])
+    for rank, own_batch, own_contracted in zip(ranks, batch, contracted, strict=True):
+        known = dict(zip(own_batch, itertools.count()))
+        known |= dict(zip(own_contracted, itertools.count(first_contracted)))
+        places.append(tuple(known[axis] if axis in known else next(free) for axis in range(rank)))
+    return places
+
+
+def dot_domain(a: Shape, b: Shape, batch: Sequence[Shape], contracted: Sequence[Shape]) -> Shape:
+    """The shape of the product, before its last axes are summed."""
+    left, right = dot_axes((len(a), len(b)), batch, contracted)
+    extents = set(zip(left + right, a + b, strict=True))
+    require(len(extents) == len({*left, *right}), "the paired axes of a dot differ in length")
+    return tuple(extent for _, extent in sorted(extents))
+
+
+def _infer_dot(
+    a: Tile, b: Tile, dtype: DType, batch: Sequence[Shape], contracted: Sequence[Shape]
+) -> Tile:
+    domain = dot_domain(a.shape, b.shape, batch, contracted)
+    return Tile(domain[: len(domain) - len(contracted[0])], dtype)
+
+
+def _dot(
+    a: NDArray, b: NDArray, dtype: DType, batch: Sequence[Shape], contracted: Sequence[Shape]
+) -> Any:
+    places = dot_axes((a.ndim, b.ndim), batch, contracted)
+    left, right = ("".join(string.ascii_letters[k] for k in axes) for axes in places)
+    kept = string.ascii_letters[: len({*left, *right}) - len(contracted[0])]
+    wide = dtype if is_integral(dtype) else F64
+    return np.einsum(f"{left},{right}->{kept}", a.astype(wide), b.astype(wide))
+
+
+dot = OpKind("dot", _infer_dot, _dot)

@@ -1,0 +1,67 @@
+"""The rewrite driver: rebuild a function op by op, offering each new op to the rules."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from stridewise.ir.builder import Builder
+from stridewise.ir.core import Block, Op, OpKind, Value
+
+# A rule returns what replaces the op's results, or None if it does not apply.
+Rule: TypeAlias = Callable[[Builder, Op], Value | Sequence[Value] | None]
+
+
+class Rules:
+    """Rules by the kind of op that they apply to, tried in the order of their definition."""
+
+    def __init__(self, *included: Rules) -> None:
+        self.by_kind: defaultdict[OpKind, list[Rule]] = defaultdict(list)
+        for rules in included:
+            for kind, found in rules.by_kind.items():
+                self.by_kind[kind] += found
+
+    def on(self, *kinds: OpKind) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            for kind in kinds:
+                self.by_kind[kind].append(rule)
+            return rule
+
+        return register
+
+
+class Rewriter(Builder):
+    """A builder that applies rules to each op, those that the rules emit included."""
+
+    def __init__(self, rules: Rules, like: Block | None = None) -> None:
+        super().__init__(argument.type for argument in (like.arguments if like else ()))
+        self._rules = rules.by_kind
+
+    def _append(self, op: Op) -> Sequence[Value]:
+        for rule in self._rules.get(op.kind, ()):
+            if (found := rule(self, op)) is not None:
+                return [found] if isinstance(found, Value) else found
+        return super()._append(op)
+
+
+def rewrite(function: Block, rules: Rules) -> Block:
+    """A new function to which no rule applies, with no op repeated and none unused."""
+    rewriter = Rewriter(rules, function)
+    result = rewriter.finish(rewriter.inline(function, rewriter.block.arguments))
+    remove_dead(result)
+    return result
+
+
+def remove_dead(block: Block, live: set[Value] | None = None) -> None:
+    """Drop, in place, the pure ops that nothing uses."""
+    live = set() if live is None else live
+    live.update(block.results)
+    kept = []
+    for op in reversed(block.ops):
+        if not live.isdisjoint(op.results) or not op.pure:
+            for region in op.regions:
+                remove_dead(region, live)
+            live.update(op.operands)
+            kept.append(op)
+    block.ops = kept[::-1]

@@ -1,0 +1,117 @@
+"""The types of values. A number is a tile with no axes: there is no scalar type."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from stridewise.index import Shape
+
+DType: TypeAlias = np.dtype[Any]
+NDArray: TypeAlias = np.ndarray[Any, DType]
+
+BOOL: DType = np.dtype(np.bool_)
+I8, I16, I32, I64 = SIGNED = tuple[DType, ...](np.dtype(f"i{size}") for size in (1, 2, 4, 8))
+U8, U16, U32, U64 = UNSIGNED = tuple[DType, ...](np.dtype(f"u{size}") for size in (1, 2, 4, 8))
+F16, BF16, F32, F64 = FLOATS = tuple[DType, ...](
+    map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64))
+)
+INTEGERS = SIGNED + UNSIGNED
+
+# Spelt as in MLIR. Elements of the types beyond bool, integers and floats are only ever moved.
+DTYPES: dict[str, DType] = {
+    "i1": BOOL,
+    **{f"i{8 * dtype.itemsize}": dtype for dtype in SIGNED},
+    **{f"ui{8 * dtype.itemsize}": dtype for dtype in UNSIGNED},
+    **dict(zip(("f16", "bf16", "f32", "f64"), FLOATS, strict=True)),
+    "complex<f32>": np.dtype(np.complex64),
+    "complex<f64>": np.dtype(np.complex128),
+    "f8E4M3FN": np.dtype(ml_dtypes.float8_e4m3fn),
+    "f8E5M2": np.dtype(ml_dtypes.float8_e5m2),
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+COMPUTABLE = frozenset((BOOL, *INTEGERS, *FLOATS))
+
+
+class Tile(NamedTuple):
+    """An immutable array with a static shape."""
+
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{DTYPE_NAMES[self.dtype]}[{','.join(map(str, self.shape))}]"
+
+
+class Buffer(NamedTuple):
+    """Flat, mutable memory. Buffers appear only once loops have been made."""
+
+    dtype: DType
+
+    def __str__(self) -> str:
+        return f"{DTYPE_NAMES[self.dtype]}*"
+
+
+class Foreign(NamedTuple):
+    """A type that only opaque ops touch, such as a token or a dynamically shaped tensor."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return repr(self.text)
+
+
+Type: TypeAlias = Tile | Buffer | Foreign
+
+INDEX = Tile((), I64)
+PREDICATE = Tile((), BOOL)
+
+
+def is_integral(dtype: DType) -> bool:
+    return dtype.kind in "biu"
+
+
+@functools.cache
+def limits(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of a boolean or integer type."""
+    return (0, 1) if dtype == BOOL else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+def signed(like: DType) -> DType:
+    return np.dtype(f"i{like.itemsize}")
+
+
+def unsigned(like: DType) -> DType:
+    return np.dtype(f"u{like.itemsize}")
+
+
+class Literal:
+    """Constant data that hashes and compares by its bits, so -0.0 and NaNs keep their identity."""
+
+    __slots__ = ("_key", "array")
+
+    def __init__(self, array: NDArray) -> None:
+        self.array = array
+        self._key = (array.dtype, array.shape, array.tobytes())
+
+    @property
+    def type(self) -> Tile:
+        return Tile(self.array.shape, self.array.dtype)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Literal) and self._key == other._key

@@ -1,0 +1,120 @@
+"""`sw.jit` is a marked `jax.jit` whose lowering we rewrite. All use of JAX's private names is here.
+
+JAX carries a jit's name through jvp, transposition, batching and remat, so we write no rule for
+any of them. Where the name bears the mark, JAX lowers the function as usual, and the call is then
+pointed at a compiled copy. A plain `jax.jit` is never affected.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import backend
+from jax.extend.core.primitives import jit_p
+from jax.interpreters import mlir
+from jaxlib import xla_client
+from jaxlib.mlir import ir
+
+from stridewise import frontend, splice
+from stridewise.errors import InputError, UnsupportedError
+from stridewise.ir import NDArray
+
+_MARKS = {True: "stridewise.", False: "stridewise.only."}  # by `fallback`
+_plain_jit = mlir._lowerings[jit_p]
+_inside = contextvars.ContextVar("inside", default=False)  # only the outermost mark compiles
+
+
+def jit(fun: Callable[..., Any] | None = None, /, *, fallback: bool = True, **options: Any) -> Any:
+    """Like `jax.jit`, whose arguments it takes, but compiled by Stridewise.
+
+    What Stridewise cannot compile, or would not make faster, runs on XLA. With `fallback=False`
+    all of the program runs as our code, or compiling raises `sw.Error` naming the op.
+    """
+    if fun is None:
+        return functools.partial(jit, fallback=fallback, **options)
+    if not callable(fun):
+        raise InputError(f"sw.jit expects a function, not {type(fun).__name__}")
+    marked = functools.wraps(fun, updated=())(lambda *args, **kwargs: fun(*args, **kwargs))
+    marked.__name__ = _MARKS[bool(fallback)] + getattr(fun, "__name__", "function").replace(
+        ".", "_"
+    )
+    # The outer jit dispatches and donates. The inner one is the equation that we look for.
+    inner = jax.jit(
+        marked, **{key: value for key, value in options.items() if key.startswith("static_")}
+    )
+    return jax.jit(
+        functools.wraps(fun, updated=())(lambda *args, **kwargs: inner(*args, **kwargs)), **options
+    )
+
+
+def _lower_jit(context: Any, *args: Any, name: str, **params: Any) -> Any:
+    module, fallback = context.module_context, not name.startswith(_MARKS[False])
+    ours = name.startswith(_MARKS[True]) and not _inside.get()
+    if ours and tuple(module.platforms) != ("cpu",):
+        if not fallback:
+            raise UnsupportedError(
+                f"Stridewise has no code for {', '.join(module.platforms)}. With fallback=True, XLA runs it."
+            )
+        ours = False
+    if not ours:
+        return _plain_jit.rule(context, *args, name=name, **params)
+    token = _inside.set(True)
+    try:
+        results = _plain_jit.rule(context, *args, name=name, **params)
+    finally:
+        _inside.reset(token)
+    emitted = ir.InsertionPoint.current.block.operations
+    call = next(op.operation for op in reversed(emitted) if op.operation.name == "func.call")
+    # JAX shares a lowered function among all its callers, marked or not, so edit a copy.
+    callees = frontend.functions(module.module)
+    copy = callees[call.attributes["callee"].value].clone(ip=module.ip).operation
+    call.attributes["callee"] = ir.FlatSymbolRefAttr.get(module.symbol_table.insert(copy).value)
+    splice.compile_function(
+        copy,
+        callees,
+        name.rpartition(".")[2],
+        fallback=fallback,
+        local=_is_local(module.axis_context),
+    )
+    return results
+
+
+def _is_local(axes: Any) -> bool:
+    """XLA cannot partition a custom call: it would gather the operands onto every device."""
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return all(size == 1 or name in axes.manual_axes for name, size in axes.mesh.shape.items())
+    return bool(getattr(axes, "num_devices", 1) == 1)
+
+
+# Registering for the CPU alone would break multi-platform export of every jit in the process.
+mlir.register_lowering(jit_p, _lower_jit, inline=_plain_jit.inline, cacheable=False)
+
+
+class Executable:
+    """A module's `main`, as XLA compiles it for the first CPU device."""
+
+    def __init__(self, module: Any, name: str) -> None:
+        client = backend.get_backend("cpu")
+        self._device = client.local_devices()[0]
+        if "lapack_" in (text := str(module)):
+            jax.numpy.linalg.cholesky(np.ones((1, 1)))  # JAX loads LAPACK on first use
+        try:
+            self._loaded = client.compile_and_load(
+                text, xla_client.DeviceList((self._device,)), backend.get_compile_options(1, 1)
+            )
+        except jax.errors.JaxRuntimeError as error:
+            raise InputError(
+                f"{name}: XLA cannot compile it: {str(error).splitlines()[0][:300]}"
+            ) from None
+
+    def place(self, arrays: Sequence[NDArray]) -> list[Any]:
+        with jax.enable_x64(True):
+            return [jax.device_put(array, self._device) for array in arrays]
+
+    def __call__(self, placed: Sequence[Any]) -> list[Any]:
+        return list(jax.block_until_ready(self._loaded.execute(placed)))

@@ -1,0 +1,8 @@
+"""From tiles to loop nests: fuse, plan buffers and schedule, for a target that is plain data."""
+
+from stridewise.loops.buffers import Nests, lower
+from stridewise.loops.plan import Plan
+from stridewise.loops.planner import plan_function
+from stridewise.loops.target import Target
+
+__all__ = ["Nests", "lower", "Plan", "plan_function", "Target"]

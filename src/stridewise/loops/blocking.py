@@ -1,0 +1,54 @@
+"""When to take several time steps in one pass over memory, and how many."""
+
+from __future__ import annotations
+
+from stridewise.index import Expr
+from stridewise.loops.plan import Pass, Plan, Sweep
+from stridewise.loops.target import Target
+from stridewise.loops.terms import Array
+
+MOST_OPERATIONS = 6000  # in the code of one pass, to bound the time that compiling takes
+OPERATIONS_A_BYTE = 40  # with more than this many for each byte moved, memory is not the limit
+
+
+def _traffic(plan: Plan) -> int:
+    """The bytes that its sweeps move."""
+    moved = 0
+    for sweep in (step for step in plan.steps if isinstance(step, Sweep)):
+        touched: dict[Array, int] = {}
+        for stage in sweep.stages:
+            for array in (a.source for a in stage.accesses if isinstance(a.source, Array)):
+                touched[array] = min(
+                    array.nbytes,
+                    touched.get(array, 0) + stage.volume * stage.cost * array.dtype.itemsize,
+                )
+            moved += stage.volume * stage.dtype.itemsize * bool(stage.store)
+        moved += sum(touched.values())
+    return moved
+
+
+def depths(body: Plan, in_place: set[int], trips: Expr, target: Target) -> list[int]:
+    """The depths worth trying, best first."""
+    sweeps = [step for step in body.steps if isinstance(step, Sweep)]
+    if len(sweeps) < len(body.steps) or (moved := _traffic(body)) <= target.blocking_from:
+        return []
+    swapped = sum(array.nbytes for k, array in enumerate(body.arguments) if k not in in_place)
+    if 8 * swapped < moved or sum(sweep.work for sweep in sweeps) > OPERATIONS_A_BYTE * moved:
+        return []
+    code = sum(min(stage.cost, 200) for sweep in sweeps for stage in sweep.stages)
+    deepest = min(target.deepest_blocking, trips.hi, MOST_OPERATIONS // code)
+    if not trips.is_constant:
+        return [depth for depth in (4, 2) if depth <= deepest]
+
+    # Left-over trips run one at a time, so a depth that divides the count may beat a greater one.
+    def passes(depth: int) -> float:
+        return (trips.constant // depth) * max(1, depth / 4) + trips.constant % depth
+
+    return sorted(range(2, deepest + 1), key=passes)[:3]
+
+
+def pays(single: Plan, deep: Pass, target: Target) -> bool:
+    sweeps = [step for step in deep.body.steps if isinstance(step, Sweep)]
+    largest = max(sweeps, key=lambda sweep: sweep.work)
+    saves = _traffic(deep.body) < 0.7 * deep.depth * _traffic(single)
+    return saves and largest.overlap <= target.most_overlap

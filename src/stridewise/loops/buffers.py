@@ -1,0 +1,256 @@
+"""A plan as loop-level IR: every array gets memory, and loops swap buffers instead of copying."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from stridewise import index as ix
+from stridewise.ir import I64, INDEX, U8, Block, Buffer, Rewriter, Value, ops, remove_dead
+from stridewise.loops.frame import Frame, View
+from stridewise.loops.nests import SweepEmitter
+from stridewise.loops.plan import LARGEST_LOCAL, Branch, Loop, Pass, Plan, Sweep
+from stridewise.loops.target import Target
+from stridewise.loops.terms import Array, Source
+from stridewise.passes.canonicalize import CANONICALIZE
+
+STAGGER = 17 * ops.CACHE_LINE  # between large arrays, so that their rows fall in different sets
+
+
+@dataclass(frozen=True)
+class Nests:
+    """A function of the input buffers, the output buffers, and an arena of `arena` bytes."""
+
+    function: Block
+    arena: int
+    output_bytes: tuple[int, ...]
+
+
+def lower(plan: Plan, target: Target) -> Nests:
+    b = Rewriter(CANONICALIZE)
+    b.block.arguments = [
+        Value(Buffer(dtype)) for dtype in (*(a.dtype for a in (*plan.arguments, *plan.results)), U8)
+    ]
+    *buffers, arena = b.block.arguments
+    emitter = _PlanEmitter(Frame(b), arena, target)
+    emitter.plan(plan, {}, buffers[: len(plan.arguments)], buffers[len(plan.arguments) :])
+    remove_dead(b.block)
+    return Nests(b.block, emitter.arena.peak, tuple(result.nbytes for result in plan.results))
+
+
+class _Arena:
+    """First fit. Arrays whose lifetimes do not meet share memory."""
+
+    def __init__(self) -> None:
+        self.taken: dict[object, range] = {}
+        self.peak = 0
+
+    def take(self, owner: object, size: int) -> int:
+        size += -size % ops.CACHE_LINE + (STAGGER if size > 16 * STAGGER else 0)
+        start = 0
+        for block in sorted(self.taken.values(), key=lambda block: block.start):
+            if block.start - start >= size:
+                break
+            start = block.stop
+        self.taken[owner] = range(start, start + size)
+        self.peak = max(self.peak, start + size)
+        return start
+
+
+class _PlanEmitter:
+    def __init__(self, frame: Frame, memory: Value, target: Target) -> None:
+        self.frame, self.b, self.memory, self.target = frame, frame.builder, memory, target
+        self.arena = _Arena()
+
+    def _allocate(self, array: Array, owner: object) -> Value:
+        if array.nbytes <= LARGEST_LOCAL:
+            return self.b(ops.local, size=max(1, array.size), dtype=array.dtype)
+        offset = self.arena.take(owner, array.nbytes)
+        return self.b(ops.carve, self.memory, offset=offset, dtype=array.dtype, size=array.size)
+
+    def _buffer(self, array: Array, homes: Mapping[Source, Value]) -> Value:
+        return (
+            self.b(ops.table, value=array.data)
+            if array.data
+            else homes.get(array) or self._allocate(array, None)
+        )
+
+    def _copy(self, array: Array, to: Value, source: Value) -> None:
+        if to is not source and array.size:
+            zero = self.b.constant(0)
+            self.b.emit(ops.copy, to, zero, source, zero, self.b.constant(array.size))
+
+    def plan(
+        self,
+        plan: Plan,
+        outer: Mapping[Source, Value],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+    ) -> None:
+        heirs = {base: result for result, base in plan.reuses.items()}
+        homes: ChainMap[Source, Value] = ChainMap(
+            dict(zip((*plan.arguments, *plan.results), (*inputs, *outputs), strict=True)), outer
+        )  # type: ignore[arg-type]
+        last_use = {source: step for step in plan.steps for source in (*step.reads, *step.writes)}
+        for step in plan.steps:
+            for array in step.writes:
+                heir = array
+                while heir in heirs:
+                    heir = heirs[heir]
+                if heir not in homes:
+                    homes[heir] = self._allocate(heir, heir)
+                homes[array] = homes[heir]
+            match step:
+                case Sweep():
+                    self._sweep(step, homes)
+                case Loop():
+                    self._loop(step, homes)
+                case Branch():
+                    self._branch(step, homes)
+            for source in (*step.reads, *step.writes):
+                if (
+                    last_use[source] is step
+                    and source in homes.maps[0]
+                    and source not in (*plan.arguments, *plan.results)
+                ):
+                    self.arena.taken.pop(source, None)
+
+    def _sweep(self, sweep: Sweep, homes: Mapping[Source, Value]) -> None:
+        views: dict[Array, View] = {}
+
+        def view(array: Array) -> View:
+            if array not in views:
+                views[array] = View(
+                    self._buffer(array, homes),
+                    array.shape,
+                    ix.row_major(array.shape),
+                    capacity=array.size,
+                )
+            return views[array]
+
+        for store in (stage.store for stage in sweep.stages):
+            if store and store.base:
+                self._copy(store.array, homes[store.array], self._buffer(store.base, homes))
+        SweepEmitter(sweep, self.frame, view, self.target).emit()
+
+    def _scalar(self, buffer: Value) -> Value:
+        return self.b(ops.load, buffer, self.b.constant(0), shape=())
+
+    def _branch(self, branch: Branch, homes: Mapping[Source, Value]) -> None:
+        choice, regions = self._scalar(self._buffer(branch.choice, homes)), []
+        for arm in branch.arms:
+            with self.b.region() as region:
+                self.plan(arm, homes, [], [homes[array] for array in branch.writes])
+            regions.append(region)
+        self.b.emit(ops.case, choice, regions=regions)
+
+    def _loop(self, loop: Loop, homes: Mapping[Source, Value]) -> None:
+        """A large carry swaps between its result and one spare, so that the last pass lands in the result.
+
+        A small one stays where it is, and one that is updated in place lives in its result.
+        """
+        b = self.b
+        trips = self._trip_ranges(loop, homes)
+        total = b.constant(0)
+        for each, (start, stop) in zip(loop.passes, trips, strict=False):
+            total = b(
+                ops.add, total, b(ops.divide, b(ops.subtract, stop, start), b.constant(each.depth))
+            )
+        odd = b(ops.not_equal, b(ops.and_, total, b.constant(1)), b.constant(0))
+        fixed: dict[int, Value] = {}
+        rotating: list[
+            Value
+        ] = []  # for each other carry: the current buffer, the next, and the one after
+        for k, (initial, result) in enumerate(zip(loop.initials, loop.writes, strict=True)):
+            first, final = self._buffer(initial, homes), homes[result]
+            if k in loop.in_place or result.nbytes <= LARGEST_LOCAL:
+                fixed[k] = final if k in loop.in_place else self._allocate(result, None)
+                self._copy(result, fixed[k], first)
+                continue
+            once = (
+                isinstance(loop.count, int)
+                and loop.count <= loop.passes[0].depth
+                and len(loop.passes) == 1
+            )
+            spare = final if once else self._allocate(result, (loop, k))
+            rotating += [
+                first,
+                *b.emit(
+                    ops.case,
+                    odd,
+                    regions=[Block(results=[spare, final]), Block(results=[final, spare])],
+                ),
+            ]
+        types = [buffer.type for buffer in rotating]
+        for each, (start, stop) in zip(loop.passes, trips, strict=False):
+            with b.region([INDEX, *types]) as body:
+                trip = self.frame.variables[each.counter] = body.arguments[0]
+                is_new = b(ops.less, b(ops.subtract, trip, start), b.constant(2 * each.depth))
+                body.results = self._trip(loop, each, homes, fixed, body.arguments[1:], is_new)
+            rotating = list(
+                b.emit(ops.for_, start, stop, *rotating, step=each.depth, regions=[body])
+            )
+        if loop.test:
+            with b.region([INDEX, *types]) as test:
+                verdict = self._allocate(loop.test.results[0], None)
+                self.plan(loop.test, homes, _merged(fixed, test.arguments[1::3]), [verdict])
+                test.results = [self._scalar(verdict)]
+            with b.region([INDEX, *types]) as body:
+                trip, *buffers = body.arguments
+                buffers = self._trip(
+                    loop, loop.passes[0], homes, fixed, buffers, b(ops.less, trip, b.constant(2))
+                )
+                body.results = [b(ops.add, trip, b.constant(1)), *buffers]
+            rotating = list(b.emit(ops.while_, b.constant(0), *rotating, regions=[test, body])[1:])
+        for k, (result, buffer) in enumerate(
+            zip(loop.writes, _merged(fixed, rotating[::3]), strict=True)
+        ):
+            self._copy(result, homes[result], buffer)
+            self.arena.taken.pop((loop, k), None)
+
+    def _trip_ranges(self, loop: Loop, homes: Mapping[Source, Value]) -> list[tuple[Value, Value]]:
+        b, ranges = self.b, []
+        if loop.count is not None:
+            start = b.constant(0)
+            count = (
+                b.constant(loop.count)
+                if isinstance(loop.count, int)
+                else self._scalar(self._buffer(loop.count, homes))
+            )
+            for each in loop.passes:
+                stop = b(ops.subtract, count, b(ops.remainder, count, b.constant(each.depth)))
+                ranges.append((start, stop))
+                start = stop
+        return ranges
+
+    def _trip(
+        self,
+        loop: Loop,
+        each: Pass,
+        homes: Mapping[Source, Value],
+        fixed: dict[int, Value],
+        rotating: Sequence[Value],
+        is_new: Value,
+    ) -> list[Value]:
+        nexts = {
+            k: buffer if k in loop.in_place else self._allocate(loop.writes[k], None)
+            for k, buffer in fixed.items()
+        }
+        inputs, outputs = _merged(fixed, rotating[::3]), _merged(nexts, rotating[1::3])
+        if each.unchanged.steps:
+            with self.b.when(is_new):
+                self.plan(each.unchanged, homes, inputs, outputs)
+        self.plan(each.body, homes, inputs, outputs)
+        for k, buffer in fixed.items():
+            self._copy(loop.writes[k], buffer, nexts[k])
+        return [
+            buffer
+            for new, after in zip(rotating[1::3], rotating[2::3], strict=True)
+            for buffer in (new, after, new)
+        ]
+
+
+def _merged(fixed: Mapping[int, Value], others: Sequence[Value]) -> list[Value]:
+    rest = iter(others)
+    return [fixed.get(k) or next(rest) for k in range(len(fixed) + len(others))]

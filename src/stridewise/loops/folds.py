@@ -1,0 +1,100 @@
+"""Reductions as trees of folds. The tree depends on shape alone, so no bit depends on threads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from stridewise import index as ix
+from stridewise.index import Shape
+from stridewise.ir import Block, Op, replaced
+from stridewise.loops import terms
+from stridewise.loops.graph import Graph
+from stridewise.loops.layout import SHORT_ROW, memory_order
+from stridewise.loops.terms import FOLD_VARIABLE, Fold, Slot, Term
+
+ROWS_A_BLOCK = 32  # a fold across rows reads this many at once
+MOST_PARTIALS = 1 << 22
+MOST_WRITTEN_OUT = 81
+
+
+def define_reduction(graph: Graph, op: Op) -> None:
+    (combiner,), count = op.regions, len(op.results)
+    values = [graph.term(initial) for initial in op.operands[count:]]
+    if op.operands[0].tile.size:
+        elements = [graph.term(tile) for tile in op.operands[:count]]
+        totals = reduce(graph, combiner, elements, op.operands[0].shape, op["axes"])
+        kept = ix.position(op.results[0].shape)
+        for axis in op["axes"]:
+            kept = (*kept[:axis], ix.ZERO, *kept[axis:])
+        values = graph.combine(combiner, [*values, *(terms.at(total, kept) for total in totals)])
+    for result, value in zip(op.results, values, strict=True):
+        graph.values[result] = graph.settle(value, result.shape)
+
+
+def reduce(
+    graph: Graph, combiner: Block, elements: Sequence[Term], shape: Shape, axes: Shape
+) -> Sequence[Term]:
+    """Combine along these axes, fastest first, until each has one element left."""
+    written_out = 1
+    while remaining := [axis for axis in axes if shape[axis] > 1]:
+        order = memory_order(list(elements), shape)
+        axis = max(remaining, key=lambda axis: order.index(axis) if axis in order else -1)
+        extent = shape[axis]
+        faster = (
+            math.prod(shape[k] for k in order[order.index(axis) + 1 :])
+            if axis in order
+            else math.inf
+        )
+        long_row = faster == 1 and extent > 4 * SHORT_ROW
+        if extent <= graph.unrolled and written_out * extent <= MOST_WRITTEN_OUT and not long_row:
+            written_out *= extent
+            elements, shape = _written_out(graph, combiner, elements, shape, axis)
+        else:
+            elements, shape = _folded(graph, combiner, elements, shape, axis, faster <= SHORT_ROW)
+    return elements
+
+
+def _written_out(
+    graph: Graph, combiner: Block, elements: Sequence[Term], shape: Shape, axis: int
+) -> tuple[Sequence[Term], Shape]:
+    totals: list[Term] = []
+    after = replaced(shape, axis, 1)
+    for k in range(shape[axis]):
+        taps = [*map(terms.substitution({ix.axis_name(axis): ix.const(k)}), elements)]
+        totals = (
+            [graph.settle(t, after) for t in graph.combine(combiner, totals + taps)] if k else taps
+        )
+    return totals, after
+
+
+def _folded(
+    graph: Graph,
+    combiner: Block,
+    elements: Sequence[Term],
+    shape: Shape,
+    axis: int,
+    along_row: bool,
+) -> tuple[Sequence[Term], Shape]:
+    """One fold for each block of the axis. The last block also takes what is left over."""
+    extent = shape[axis]
+    size = (
+        graph.target.fold_block
+        if along_row
+        else max(ROWS_A_BLOCK, math.prod(shape) // MOST_PARTIALS)
+    )
+    size = max(2, min(size, graph.target.fold_block))
+    blocks = max(1, extent // size)
+    after, last = replaced(shape, axis, blocks), extent - (blocks - 1) * size
+    block = ix.position(after)[axis]
+    count = ix.select(ix.less(block, blocks - 1), ix.const(size), ix.const(last))
+    moved = terms.substitution(
+        {ix.axis_name(axis): block * size + ix.variable(FOLD_VARIABLE, 0, last - 1)}
+    )
+    slots = [Slot.make(element.dtype, k) for k, element in enumerate(2 * [*elements])]
+    children = (*map(moved, elements), *graph.combine(combiner, slots))
+    folds = [
+        Fold.make(element.dtype, (k, along_row), children, (count,))
+        for k, element in enumerate(elements)
+    ]
+    return [graph.define(fold, after) for fold in folds], after

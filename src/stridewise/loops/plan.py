@@ -1,0 +1,236 @@
+"""The data that scheduling makes: stages, and a tree of sweeps, loops and branches."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias, TypeVar
+
+from stridewise import index as ix
+from stridewise.index import Expr, Index, Shape
+from stridewise.loops.terms import (
+    Access,
+    Array,
+    Fold,
+    Redirection,
+    Source,
+    Term,
+    accesses,
+    operations,
+)
+
+Spans: TypeAlias = tuple[range, ...]
+T = TypeVar("T")
+
+LARGEST_LOCAL = 256  # bytes of an array that lives on the stack, and so mostly in registers
+
+
+def box_of(spans: Spans) -> dict[str, range]:
+    return {ix.axis_name(axis): span for axis, span in enumerate(spans)}
+
+
+def spans_of(shape: Shape) -> Spans:
+    return tuple(map(range, shape))
+
+
+def framed(items: tuple[T, ...], unit: T, per_row: bool) -> tuple[T, ...]:
+    """A stage's axes as a sweep's, which are at least two and end with the row."""
+    items = (*items, unit) if per_row else items
+    return (unit,) * (2 - len(items)) + items
+
+
+@dataclass(frozen=True)
+class Store:
+    """Where a stage's element goes. With a `base`, the array is that one with these changes."""
+
+    array: Array
+    index: Index
+    base: Array | None = None
+    guard: Expr = ix.TRUE
+
+
+class Stage(Source):
+    """A value that is kept: in registers, in a ring of rows, or in memory."""
+
+    def __init__(self, spans: Spans, body: Term, store: Store | None = None) -> None:
+        super().__init__(tuple(span.stop for span in spans), body.dtype)
+        self.spans, self.store = spans, store
+        self.position = tuple(ix.narrowing(box_of(spans)).values())
+        self.volume = math.prod(map(len, spans))
+        self.body = body
+
+    def redefine(self, body: Term, store: Store | None) -> None:
+        self.body, self.store = body, store
+        vars(self).pop("accesses", None)
+        vars(self).pop("cost", None)
+
+    def transform(self, change: Redirection) -> None:
+        store = self.store
+        if store and store.base:
+            store = Store(
+                store.array,
+                tuple(map(change.expr, store.index)),
+                store.base,
+                change.expr(store.guard),
+            )
+        self.redefine(change(self.body), store)
+
+    @functools.cached_property
+    def accesses(self) -> list[Access]:
+        store = self.store
+        found = accesses(self.body, (*store.index, store.guard) if store else ())
+        return [access for access in found if not (store and access.source is store.array)]
+
+    @functools.cached_property
+    def cost(self) -> int:
+        return 1 + operations(self.body)
+
+    @property
+    def is_update(self) -> bool:
+        return bool(self.store and self.store.base)
+
+    @property
+    def is_fold(self) -> bool:
+        return isinstance(self.body, Fold)
+
+    @property
+    def folds_row(self) -> bool:
+        return isinstance(self.body, Fold) and self.body.along_row
+
+    @property
+    def reads(self) -> list[Source]:
+        base = [self.store.base] if self.store and self.store.base else []
+        return [*dict.fromkeys(access.source for access in self.accesses), *base]
+
+    @property
+    def writes(self) -> list[Array]:
+        return [self.store.array] if self.store else []
+
+
+class Interval(NamedTuple):
+    """Both ends are included."""
+
+    low: int
+    high: int
+
+    @property
+    def width(self) -> int:
+        return self.high - self.low
+
+    def hull(self, other: Interval) -> Interval:
+        return Interval(min(self.low, other.low), max(self.high, other.high))
+
+    def plus(self, other: Interval) -> Interval:
+        return Interval(self.low + other.low, self.high + other.high)
+
+
+NOWHERE_ELSE = Interval(0, 0)
+
+
+@dataclass(eq=False)
+class Nest:
+    """Sibling stages that share one loop over a row. Everything is in the sweep's axes."""
+
+    stages: list[Stage]
+    spans: Spans
+    position: Index
+    lag: int  # rows by which it trails the front
+    reach: list[Interval]  # how far beyond each end of a tile it is computed, axis by axis
+
+
+@dataclass(eq=False)
+class Sweep:
+    """Nests that move down the first axis together. The last axis is the row; it fills vectors."""
+
+    nests: list[Nest]
+    extents: Shape  # of the circle that each axis is taken to be
+    wraps: list[bool]  # whether some read goes round that circle
+    tile: Shape
+    grain: int  # consecutive tiles that one thread takes, in order
+    rings: dict[Stage, int]  # rows kept
+    distances: dict[tuple[Stage, Source, Index], list[Interval | None]]
+    per_row: set[Stage]  # stages with one element for each row
+    overlap: float  # the share of work that is done twice
+    ring_bytes: int = 0  # for one thread
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [stage for nest in self.nests for stage in nest.stages]
+
+    def is_cut(self, axis: int) -> bool:
+        """Along an axis that is not, rings hold all elements, and nothing reaches beyond."""
+        return axis == 0 or self.tile[axis] < self.extents[axis]
+
+    @property
+    def work(self) -> int:
+        return sum(stage.volume * stage.cost for stage in self.stages)
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(
+            -(-extent // size) for extent, size in zip(self.extents, self.tile, strict=True)
+        )
+
+    @property
+    def reads(self) -> list[Source]:
+        return [
+            source for stage in self.stages for source in stage.reads if isinstance(source, Array)
+        ]
+
+    @property
+    def writes(self) -> list[Array]:
+        return [array for stage in self.stages for array in stage.writes]
+
+
+@dataclass(eq=False)
+class Plan:
+    arguments: list[Array]
+    steps: list[Sweep | Loop | Branch]
+    results: list[Array]
+    reuses: dict[Array, Array] = field(default_factory=dict)  # an array, and whose memory it takes
+
+    @property
+    def reads(self) -> list[Source]:
+        """What it needs from outside."""
+        own = {*self.arguments, *(array for step in self.steps for array in step.writes)}
+        return [source for step in self.steps for source in step.reads if source not in own]
+
+
+@dataclass(eq=False)
+class Pass:
+    """`depth` trips of a loop, made at once."""
+
+    depth: int
+    counter: str  # the variable that holds the number of the first trip
+    body: Plan
+    unchanged: Plan  # copies what the body never writes; needed once for each buffer
+
+
+@dataclass(eq=False)
+class Loop:
+    """Runs `count` trips, by as many of each pass as fit, or else for as long as `test` says."""
+
+    initials: list[Array]
+    writes: list[Array]
+    passes: list[Pass]
+    count: int | Array | None
+    test: Plan | None
+    in_place: set[int]  # carries that are updated where they lie
+
+    @property
+    def reads(self) -> list[Source]:
+        plans = [each.body for each in self.passes] + ([self.test] if self.test else [])
+        count = [self.count] if isinstance(self.count, Array) else []
+        return [*self.initials, *count, *(source for plan in plans for source in plan.reads)]
+
+
+@dataclass(eq=False)
+class Branch:
+    choice: Array
+    arms: list[Plan]
+    writes: list[Array]
+
+    @property
+    def reads(self) -> list[Source]:
+        return [self.choice, *(source for arm in self.arms for source in arm.reads)]

@@ -1,0 +1,177 @@
+"""From a function to a plan: each block is one graph, and its loops and branches are plans in it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+
+from stridewise import index as ix
+from stridewise.ir import I64, Block, Builder, Op, Value, ops
+from stridewise.loops import blocking, terms
+from stridewise.loops.fields import shape_stages
+from stridewise.loops.folds import define_reduction
+from stridewise.loops.graph import Graph
+from stridewise.loops.plan import LARGEST_LOCAL, Branch, Loop, Pass, Plan, Stage
+from stridewise.loops.reuse import find_reuses
+from stridewise.loops.schedule import schedule
+from stridewise.loops.stages import TooLargeError, is_worth_recomputing, make_stages
+from stridewise.loops.target import Target
+from stridewise.loops.terms import Array, Func, Term
+from stridewise.loops.updates import define_scatter, define_slice_update
+from stridewise.passes.recovery import Recovery
+
+LONGEST_WRITTEN_OUT = (32, 4, 1)  # tried in turn, until the code is small enough
+
+
+def plan_function(function: Block, target: Target) -> Plan:
+    plan, _ = _Planner(function, target).block(function, None, function.arguments)
+    find_reuses(plan, carried=False)
+    return plan
+
+
+class _Planner:
+    def __init__(self, function: Block, target: Target) -> None:
+        self.recovery, self.target = Recovery(function, model_wrapping=False), target
+        self.counters = (f"t{number}" for number in itertools.count())
+
+    def block(
+        self,
+        block: Block,
+        outer: Graph | None,
+        arguments: Sequence[Value],
+        known: Mapping[Value, Term] = {},
+        *,
+        carried: bool = False,
+    ) -> tuple[Plan, Plan]:
+        """The block's plan; and for a loop's body, a second of the copies that change nothing."""
+        for unrolled in LONGEST_WRITTEN_OUT:
+            graph = Graph(self.recovery, self.target, unrolled, outer)
+            graph.values.update(known)
+            inputs = graph.bind(arguments)
+            for op in block.ops:
+                self._define(graph, op)
+            results = _results(graph, block.results)
+            graph.prune(results)
+            with contextlib.suppress(TooLargeError):
+                return self._scheduled(
+                    graph,
+                    inputs,
+                    results,
+                    dict(zip(results, inputs, strict=True)) if carried else {},
+                )
+        raise AssertionError("with no axis written out, no graph is too large")
+
+    def _scheduled(
+        self, graph: Graph, inputs: list[Array], results: list[Array], previous: dict[Array, Array]
+    ) -> tuple[Plan, Plan]:
+        controls = [effect for effect in graph.effects if not isinstance(effect, Stage)]
+        recomputed: set[Func] = set()
+        for _ in range(2):
+            stages, funcs = make_stages(graph, recomputed)
+            stages = shape_stages(stages)
+            read = {source for node in (*stages, *controls) for source in node.reads}
+            copies = [
+                stage for stage in stages if stage not in read and _changes_nothing(stage, previous)
+            ]
+            stages = [stage for stage in stages if stage not in copies]
+            steps, spilled = schedule([*stages, *controls], results, self.target)
+            recomputed = {
+                funcs[stage]
+                for stage in spilled
+                if stage in funcs and is_worth_recomputing(stage, self.target)
+            }
+            if not recomputed:
+                break
+        return Plan(inputs, steps, results), Plan(
+            inputs, schedule(copies, results, self.target)[0], results
+        )
+
+    def _define(self, graph: Graph, op: Op) -> None:
+        if not any(result.tile.size for result in op.results):
+            graph.values.update((result, terms.constant(0, result.dtype)) for result in op.results)
+        elif op.kind in (ops.for_, ops.while_):
+            graph.effects.append(
+                self._for(graph, op) if op.kind is ops.for_ else self._while(graph, op)
+            )
+        elif op.kind is ops.case:
+            arms = [self.block(arm, graph, [])[0] for arm in op.regions]
+            for arm in arms:
+                find_reuses(arm, carried=False)
+            graph.effects.append(
+                Branch(_arrays(graph, op.operands)[0], arms, graph.bind(op.results))
+            )
+        else:
+            special = {
+                ops.reduce: define_reduction,
+                ops.scatter: define_scatter,
+                ops.dynamic_update_slice: define_slice_update,
+            }
+            special.get(op.kind, Graph.define_pointwise)(graph, op)
+
+    def _while(self, graph: Graph, op: Op) -> Loop:
+        test, body = op.regions
+        deciding, _ = self.block(test, graph, test.arguments)
+        find_reuses(deciding, carried=False)
+        trip = Pass(1, next(self.counters), *self.block(body, graph, body.arguments, carried=True))
+        in_place = find_reuses(trip.body, carried=True)
+        return Loop(
+            _arrays(graph, op.operands), graph.bind(op.results), [trip], None, deciding, in_place
+        )
+
+    def _for(self, graph: Graph, op: Op) -> Loop:
+        _, stop, *initials = op.operands
+        trips = self.recovery.expr(stop)
+        count = trips.constant if trips.is_constant else graph.array(graph.term(stop), ())
+        passes = [single := self._pass(graph, op.regions[0], 1, trips.hi)]
+        in_place = find_reuses(single.body, carried=True)
+        for depth in blocking.depths(single.body, in_place, trips, self.target):
+            deep = self._pass(graph, op.regions[0], depth, trips.hi)
+            if find_reuses(deep.body, carried=True) == in_place and blocking.pays(
+                single.body, deep, self.target
+            ):
+                passes = [deep] if isinstance(count, int) and count % depth == 0 else [deep, single]
+                break
+        return Loop(_arrays(graph, initials), graph.bind(op.results), passes, count, None, in_place)
+
+    def _pass(self, graph: Graph, body: Block, depth: int, most_trips: int) -> Pass:
+        """Blocking in time is no more than this: repeat the body, and schedule that."""
+        if depth > 1:
+            b = Builder(argument.type for argument in body.arguments)
+            trip, *carries = b.block.arguments
+            for ahead in range(depth):
+                carries = b.inline(body, [b(ops.add, trip, b.constant(ahead)), *carries])
+            body = b.finish(carries)
+            self.recovery.add_loop_body(body, most_trips - depth)
+        trip, *carries = body.arguments
+        counter = next(self.counters)
+        known = {trip: terms.indexed(ix.variable(counter, 0, most_trips - depth), I64)}
+        return Pass(depth, counter, *self.block(body, graph, carries, known, carried=True))
+
+
+def _arrays(graph: Graph, values: Sequence[Value]) -> list[Array]:
+    return [graph.array(graph.term(value), value.shape) for value in values]
+
+
+def _results(graph: Graph, values: Sequence[Value]) -> list[Array]:
+    """A distinct array for each result, written within this graph."""
+    results: list[Array] = []
+    for value, array in zip(values, _arrays(graph, values), strict=True):
+        is_own = array in graph.stored or any(array in effect.writes for effect in graph.effects)
+        results.append(
+            array if is_own and array not in results else graph.copy(graph.term(value), value.shape)
+        )
+    return results
+
+
+def _changes_nothing(stage: Stage, previous: dict[Array, Array]) -> bool:
+    """Whether the stage only hands a large part of a carry on to the next trip."""
+    store = stage.store
+    if (
+        not store
+        or store.base
+        or store.array not in previous
+        or store.array.nbytes <= LARGEST_LOCAL
+    ):
+        return False
+    return stage.body is terms.read(previous[store.array], store.index)

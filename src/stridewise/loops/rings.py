@@ -1,0 +1,106 @@
+"""Where a stage's recent rows are kept, in the scratch memory of the thread that has the tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from stridewise import index as ix
+from stridewise.index import Expr, Index
+from stridewise.ir import BOOL, I32, DType, Value, ops
+from stridewise.loops import terms
+from stridewise.loops.frame import View
+from stridewise.loops.plan import Interval, Nest, Stage, Sweep
+from stridewise.loops.terms import Term
+from stridewise.loops.versions import WIDEST
+
+PAGE = 4096  # rows that are a multiple of this apart compete for the same sets of the cache
+
+
+class Ring:
+    """Rows of one stage. Along an axis that is cut into tiles it is indexed without wrapping."""
+
+    def __init__(
+        self,
+        sweep: Sweep,
+        nest: Nest,
+        stage: Stage,
+        rows: int,
+        allocate: Callable[[int, DType], Value],
+        *,
+        staging: bool,
+    ) -> None:
+        self.sweep, self.nest, self.dtype = sweep, nest, stage.dtype
+        # A mask is kept as wide as the floats that it selects among, to spare packing it.
+        self.widened = stage.dtype == BOOL and not stage.store
+        dtype = I32 if self.widened else stage.dtype
+        self.is_shared = not staging
+        shape = [rows]
+        for axis in range(1, len(sweep.extents)):
+            cut = sweep.is_cut(axis)
+            shape.append(
+                sweep.tile[axis] + nest.reach[axis].width if cut else len(nest.spans[axis])
+            )
+        if staging:
+            shape[:-1] = [1] * (len(shape) - 1)
+        line = ops.CACHE_LINE // dtype.itemsize
+        margin = WIDEST * (1 + sweep.is_cut(len(shape) - 1))
+        self.skew = nest.reach[-1].low % line if sweep.is_cut(len(shape) - 1) else 0
+        pitch = shape[-1] + self.skew + (2 * WIDEST if margin > WIDEST else 0)
+        strides = [1, pitch if pitch < line // 2 else pitch + -pitch % line]
+        for extent in reversed(shape[:-1]):
+            if strides[-1] * dtype.itemsize % (PAGE // 4) == 0:
+                strides[-1] += line
+            strides.append(strides[-1] * extent)
+        size = strides.pop() + 2 * margin
+        trusted = tuple(axis for axis in range(len(shape)) if sweep.is_cut(axis))
+        self.view = View(
+            allocate(size, dtype),
+            tuple(shape),
+            tuple(strides[::-1]),
+            offset=margin + self.skew,
+            capacity=size,
+            trusted=trusted,
+        )
+
+    def index(self, real: Index, unwrapped: Sequence[Expr], corner: Sequence[Expr]) -> Index:
+        """Where an element lies, for the tile that starts at `corner`."""
+        index = []
+        for axis, (reach, span) in enumerate(zip(self.nest.reach, self.nest.spans, strict=True)):
+            if axis < len(real) - 1 and not self.is_shared:
+                index.append(ix.ZERO)
+            elif axis == 0:
+                rows = self.view.shape[0]
+                index.append(ix.mod(unwrapped[0], rows))
+            elif self.sweep.is_cut(axis):
+                index.append(unwrapped[axis] - corner[axis] - reach.low)
+            else:
+                index.append(real[axis] - span.start)
+        return tuple(index)
+
+    def read(
+        self,
+        real: Index,
+        own: Index,
+        unwrapped: Sequence[Expr],
+        corner: Sequence[Expr],
+        gaps: Sequence[Interval | None],
+    ) -> Term:
+        """The element at `real`, for a reader at `own`. Where it is unused, any one in the ring."""
+        moved = list(unwrapped)
+        for axis, gap in enumerate(gaps):
+            if gap and self.sweep.is_cut(axis):
+                distance = real[axis] - own[axis]
+                if self.sweep.wraps[axis]:
+                    distance = ix.mod(distance - gap.low, self.sweep.extents[axis]) + gap.low
+                moved[axis] += ix.clamp(distance, *gap) if gap.width else gap.low
+        element = terms.read(self.view, self.index(real, moved, corner))
+        return (
+            terms.apply(ops.less, [element, terms.constant(0, I32)], BOOL)
+            if self.widened
+            else element
+        )
+
+    def stored(self, term: Term) -> Term:
+        if not self.widened:
+            return term
+        return terms.apply(ops.select, [term, terms.constant(-1, I32), terms.constant(0, I32)], I32)

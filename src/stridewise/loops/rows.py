@@ -1,0 +1,164 @@
+"""One row of one nest, as loops over vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from stridewise import index as ix
+from stridewise.index import Box, Expr, Index
+from stridewise.ir import ops
+from stridewise.loops import terms
+from stridewise.loops.frame import Frame, View
+from stridewise.loops.lanes import Lanes, lane_count
+from stridewise.loops.target import Target
+from stridewise.loops.terms import Fold, Term
+from stridewise.loops.versions import Stretch, residues, row_versions, stretches
+
+ROW = "x"  # the variable that runs along the row
+
+
+@dataclass(frozen=True)
+class Row:
+    """Stores to make for each `ROW` in `span`, or at least for those from `start` to `stop`."""
+
+    stores: Sequence[tuple[View, Index, Term]]
+    span: range
+    start: Expr
+    stop: Expr
+    prefetches: Sequence[tuple[View, Expr]] = ()
+    guard: Expr = ix.TRUE
+
+    @property
+    def roots(self) -> list[Term]:
+        return [term for _, _, term in self.stores]
+
+    def where(self, values: Mapping[str, Expr]) -> Row:
+        change = terms.substitution(values)
+        stores = [
+            (view, tuple(ix.substitute(x, values) for x in index), change(term))
+            for view, index, term in self.stores
+        ]
+        prefetches = [(view, ix.substitute(address, values)) for view, address in self.prefetches]
+        return Row(
+            stores, self.span, self.start, self.stop, prefetches, ix.substitute(self.guard, values)
+        )
+
+
+class RowEmitter:
+    def __init__(self, frame: Frame, target: Target) -> None:
+        self.frame, self.target = frame, target
+
+    def versioned(self, row: Row, rows: Box, *, general: bool) -> None:
+        """Choose among the row's versions by the variables in `rows`."""
+        if general:
+            self._along(row, general=True)
+            return
+        boxes, covered = row_versions(row.roots, rows)
+        tests = [
+            ix.all_of(ix.inside(ix.narrowing(rows)[n], s.start, s.stop) for n, s in box.items())
+            for box in boxes
+        ]
+        arms: list[Callable[[], None]] = [
+            lambda box=box: self._by_residue(row.where(ix.narrowing(box)), box) for box in boxes
+        ]  # type: ignore[misc]
+        self._cases(tests, arms if covered else [*arms, lambda: self._along(row, general=True)])
+
+    def _cases(self, tests: Sequence[Expr], arms: Sequence[Callable[[], None]]) -> None:
+        b = self.frame.builder
+        if len(arms) == 1:
+            arms[0]()
+            return
+        condition = self.frame.scalars.condition(tests[0])
+        with b.region() as holds:
+            arms[0]()
+        with b.region() as otherwise:
+            self._cases(tests[1:], arms[1:])
+        b.emit(ops.case, condition, regions=[otherwise, holds])
+
+    def _by_residue(self, row: Row, rows: Box) -> None:
+        """Where guards alternate from row to row, each kind of row has its own version."""
+        for name, here in ix.narrowing(rows).items():
+            if 1 < (period := residues(row.roots, name)) < len(rows[name]):
+                whole, rest = (
+                    self.frame.fix(ix.floordiv(here, period)),
+                    {n: s for n, s in rows.items() if n != name},
+                )
+
+                def arm(
+                    residue: int,
+                    name: str = name,
+                    period: int = period,
+                    whole: Expr = whole,
+                    rest: Box = rest,
+                ) -> None:
+                    span = rows[name]
+                    count = {
+                        n: range(
+                            -((residue - span.start) // period),
+                            (span.stop - 1 - residue) // period + 1,
+                        )
+                        for n in whole.names
+                    }
+                    self._by_residue(
+                        row.where(
+                            {name: ix.substitute(whole, ix.narrowing(count)) * period + residue}
+                        ),
+                        rest,
+                    )
+
+                tests = [ix.equal(ix.mod(here, period), residue) for residue in range(period)]
+                self._cases(tests, [lambda r=r: arm(r) for r in range(period)])  # type: ignore[misc]
+                return
+        self._along(row, general=False)
+
+    def _width(self, row: Row) -> int:
+        folds = [term for term in terms.walk(*row.roots) if isinstance(term, Fold)]
+        if any(fold.along_row or ROW in fold.count.names for fold in folds):
+            return 1
+        return lane_count(row.roots, self.target.vector_bytes)
+
+    def _along(self, row: Row, *, general: bool) -> None:
+        found = stretches(row.roots, ROW, row.span, self._width(row), general=general)
+        for stretch in found:
+            self._stretch(row.where(ix.narrowing({ROW: stretch.span})), stretch)
+
+    def _stretch(self, row: Row, stretch: Stretch) -> None:
+        """Vectors keep to the stretch's own grid, so they may overrun `start` and `stop`."""
+        frame, (span, width, periodic) = self.frame, stretch
+        first = ix.floordiv(ix.maximum(row.start, span.start) - span.start, width)
+        stop = ix.minimum(row.stop, span.stop) - span.start
+        if len(span) == width:
+            with frame.when(ix.all_of((ix.less(first, 1), ix.less(ix.ZERO, stop)))):
+                self._vector(row, ix.const(span.start), width)
+        elif periodic:
+            with frame.loop(first, ix.floordiv(stop + width - 1, width)) as count:
+                self._vector(
+                    row, span.start + width * frame.fix(count, 0, len(span) // width - 1), width
+                )
+        else:
+            with frame.loop(span.start + first * width, span.start + stop, width) as x:
+                x = ix.minimum(x, span.stop - width) if len(span) % width else x
+                self._vector(row, frame.fix(x, span.start, span.stop - width), width)
+
+    def _vector(self, row: Row, first: Expr, width: int) -> None:
+        lanes = Lanes(self.frame, ROW, first, width, self.target.vector_bytes)
+        with self.frame.when(lanes.at_lane(row.guard)):
+            for view, address in row.prefetches:
+                self.frame.builder.emit(
+                    ops.prefetch, view.buffer, lanes.scalar(lanes.at_lane(address))
+                )
+            lanes.store(row.stores)
+
+    def exact(self, row: Row) -> None:
+        """Each element from `start` to `stop` once and in order, as an update in place needs."""
+        frame, ((view, index, _),) = self.frame, row.stores
+        width = min(self._width(row), 1 << len(row.span).bit_length() - 1)
+        start = row.start
+        if width > 1 and ix.slope(view.address(index), ROW) and ROW not in row.guard.names:
+            with frame.loop(start, row.stop - width + 1, width) as x:
+                self._vector(row, frame.fix(x, row.span.start, row.span.stop - width), width)
+            start = row.stop - ix.mod(ix.maximum(row.stop - start, 0), width)
+        if start is not row.stop:
+            with frame.loop(start, row.stop) as x:
+                self._vector(row, frame.fix(x, row.span.start, row.span.stop - 1), 1)

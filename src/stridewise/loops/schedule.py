@@ -1,0 +1,224 @@
+"""Putting stages, loops and branches in order, with as few sweeps as possible."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from stridewise import index as ix
+from stridewise.index import Index
+from stridewise.loops import terms
+from stridewise.loops.plan import Branch, Loop, Stage, Store, Sweep
+from stridewise.loops.sweeps import arrange
+from stridewise.loops.target import Target
+from stridewise.loops.terms import Array, Source, Term
+
+Node: TypeAlias = Stage | Loop | Branch
+
+MOST_OVERLAP = 0.6  # beyond this share of repeated work, a trip through memory is cheaper
+
+
+class _OpenSweep:
+    def __init__(self, first: Stage, target: Target, readers: dict[Source, list[Node]]) -> None:
+        self.target, self.readers = target, readers
+        self.stages = [first]
+        self.per_row = {first} if first.folds_row else set()
+        self.rank = len(first.spans) + first.folds_row
+        self.largest = first
+        self.writers = dict.fromkeys(first.writes, first)
+
+    def admit(self, stage: Stage) -> bool:
+        inner = [access for access in stage.accesses if access.source in self.stages]
+        per_row = stage.folds_row or (len(stage.spans) < self.rank and bool(inner))
+        if len(stage.spans) + per_row != self.rank or (per_row and stage.is_update):
+            return False
+        if any(access.source in self.writers for access in stage.accesses) or not self._may_write(
+            stage
+        ):
+            return False
+        pairs = zip(stage.shape, self.largest.shape, strict=False)
+        if not inner and any(abs(a - b) > 8 + max(a, b) // 8 for a, b in pairs):
+            return False
+        marked = self.per_row | {stage} if per_row else self.per_row
+        in_step = all(access.index == stage.position for access in inner) and not per_row
+        if not (in_step and any(stage.spans == other.spans for other in self.stages)):
+            sweep = arrange([*self.stages, stage], marked, self.target)
+            if not sweep or (
+                inner
+                and (sweep.ring_bytes > self.target.ring_budget or sweep.overlap > MOST_OVERLAP)
+            ):
+                return False
+        self.stages.append(stage)
+        self.per_row, self.largest = marked, max(self.largest, stage, key=lambda s: s.volume)
+        self.writers.update(dict.fromkeys(stage.writes, stage))
+        return True
+
+    def _may_write(self, stage: Stage) -> bool:
+        """An update comes after all that reads its base, unless it continues a chain of disjoint ones."""
+        if not stage.store or not (base := stage.store.base):
+            return True
+        if any(reader in self.stages for reader in self.readers[base]):
+            return False
+        while base and (earlier := self.writers.get(base)):
+            assert earlier.store
+            if (
+                not earlier.is_update
+                or len(self.readers[base]) > 1
+                or not _disjoint(earlier, stage)
+            ):
+                return False
+            base = earlier.store.base
+        return True
+
+
+def _disjoint(a: Stage, b: Stage) -> bool:
+    """Whether, along some axis, two updates are each at one place, and the places differ."""
+    assert a.store and b.store
+    own = {ix.axis_name(axis) for axis in range(max(len(a.spans), len(b.spans)))}
+    pairs = zip(a.store.index, b.store.index, strict=True)
+    return any(own.isdisjoint(x.names | y.names) and ix.equal(x, y) is ix.FALSE for x, y in pairs)
+
+
+def schedule(
+    nodes: Sequence[Node], results: Sequence[Array], target: Target
+) -> tuple[list[Sweep | Loop | Branch], list[Stage]]:
+    """The steps, and the stages that had to be stored whole because a later sweep reads them."""
+    groups = _grouped(nodes, results, target)
+    spilled = _route_through_memory([group for group in groups if isinstance(group, _OpenSweep)])
+    steps: list[Sweep | Loop | Branch] = []
+    for group in groups:
+        step = (
+            arrange(group.stages, group.per_row, target) if isinstance(group, _OpenSweep) else group
+        )
+        assert step
+        steps.append(step)
+    return steps, spilled
+
+
+def _grouped(
+    nodes: Sequence[Node], results: Sequence[Array], target: Target
+) -> list[_OpenSweep | Loop | Branch]:
+    makers: dict[Source, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for source in (*node.writes, node) if isinstance(node, Stage) else node.writes:
+            makers[source].append(node)
+    waits: dict[Node, set[Node]] = {}
+    pending = [node for array in results for node in makers[array]]
+    while pending:
+        if (node := pending.pop()) not in waits:
+            waits[node] = {maker for source in node.reads for maker in makers[source]}
+            pending += waits[node]
+    nodes = [node for node in nodes if node in waits]
+    readers: dict[Source, list[Node]] = defaultdict(list)
+    followers: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for source in node.reads:
+            readers[source].append(node)
+        for maker in waits[node]:
+            followers[maker].append(node)
+    ready = [node for node in nodes if not waits[node]]
+    done: set[Node] = set()
+
+    def take(node: Node) -> None:
+        ready.remove(node)
+        done.add(node)
+        for follower in followers[node]:
+            waits[follower].remove(node)
+            if not waits[follower]:
+                ready.append(follower)
+
+    def is_early(node: Node) -> bool:
+        """An update that goes before other readers of its base costs a copy of it."""
+        bases = (
+            node.initials
+            if isinstance(node, Loop)
+            else node.reads[-1:]
+            if isinstance(node, Stage) and node.is_update
+            else []
+        )
+        return any(
+            reader not in done and reader is not node for base in bases for reader in readers[base]
+        )
+
+    groups: list[_OpenSweep | Loop | Branch] = []
+    while ready:
+        # Small stages go first, since a large one that waits for them could not join its sweep.
+        first = min(
+            ready,
+            key=lambda n: (
+                is_early(n),
+                not isinstance(n, Stage),
+                n.volume * (1 + n.folds_row * n.cost) if isinstance(n, Stage) else 0,
+            ),
+        )
+        take(first)
+        if not isinstance(first, Stage):
+            groups.append(first)
+            continue
+        groups.append(sweep := _OpenSweep(first, target, readers))
+        refused: set[Node] = set()
+        while stage := next(
+            (n for n in ready if isinstance(n, Stage) and n not in refused and not is_early(n)),
+            None,
+        ):
+            if sweep.admit(stage):
+                take(stage)
+            else:
+                refused.add(stage)
+    return groups
+
+
+def _route_through_memory(sweeps: list[_OpenSweep]) -> list[Stage]:
+    """Store what other sweeps read of each stage, and send their reads there."""
+    home: dict[Source, _OpenSweep] = {stage: sweep for sweep in sweeps for stage in sweep.stages}
+    wanted: dict[Stage, list[Index]] = defaultdict(list)
+    for sweep in sweeps:
+        for access in (access for stage in sweep.stages for access in stage.accesses):
+            if isinstance(access.source, Stage) and home[access.source] is not sweep:
+                wanted[access.source].append(access.index)
+    places: dict[Source, Store] = {}
+    spilled = []
+    for stage, indices in wanted.items():
+        if not stage.store:
+            keeper = _keeper(stage, indices)
+            if keeper is stage:
+                spilled.append(stage)
+            else:
+                home[stage].stages.append(keeper)
+                home[stage].per_row |= {keeper} if stage in home[stage].per_row else set()
+            index = tuple(
+                i - span.start
+                for i, span in zip(ix.position(stage.shape), keeper.spans, strict=True)
+            )
+            places[stage] = Store(Array(tuple(map(len, keeper.spans)), stage.dtype), index)
+            keeper.redefine(
+                keeper.body, Store(places[stage].array, ix.compose(index, keeper.position))
+            )
+        else:
+            places[stage] = stage.store
+    for sweep in sweeps:
+
+        def fetch(source: Source, index: Index, sweep: _OpenSweep = sweep) -> Term:
+            if home.get(source, sweep) is sweep:
+                return terms.read(source, index)
+            return terms.read(places[source].array, ix.compose(places[source].index, index))
+
+        redirect = terms.Redirection(fetch)
+        for stage in sweep.stages:
+            if any(home.get(access.source, sweep) is not sweep for access in stage.accesses):
+                stage.transform(redirect)
+    return spilled
+
+
+def _keeper(stage: Stage, indices: list[Index]) -> Stage:
+    """The stage itself, or if little of it is wanted, a new one that copies that part."""
+    spans = []
+    for extent, column in zip(stage.shape, zip(*indices, strict=True), strict=True):
+        first = min(max(0, min(x.lo for x in column)), extent - 1)
+        spans.append(range(first, max(first + 1, min(extent, max(x.hi for x in column) + 1))))
+    part = Stage(tuple(spans), stage.body)
+    if 8 * part.volume > stage.volume:
+        return stage
+    part.redefine(terms.read(stage, part.position), None)
+    return part

@@ -1,0 +1,211 @@
+"""Inline or keep. One walk from the results to the inputs, in which each func collects demands.
+
+A func with one demand is inlined, and one with more becomes a stage. So no arithmetic is
+duplicated, and the stages together are as large as the program.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from stridewise import index as ix
+from stridewise.index import Expr, Index, Shape
+from stridewise.loops import terms
+from stridewise.loops.graph import Graph, is_view
+from stridewise.loops.layout import ShortAxes
+from stridewise.loops.plan import Stage, Store, box_of, spans_of
+from stridewise.loops.target import Target
+from stridewise.loops.terms import FOLD_VARIABLE, Array, Fold, Func, Read, Source, Term
+
+CHEAP = 8  # operations
+DEEPEST = 80  # terms inlined within each other
+MOST_GROWTH = 12  # times the number of funcs that writing out short axes may make...
+LEAST_BUDGET = 2500  # ...or this many, if that is more
+
+
+class TooLargeError(Exception):
+    """Writing out short axes has made too much code. Try again with fewer."""
+
+
+@dataclass
+class _Demand:
+    depth: int
+    repeats: int  # how many elements the reader asks for
+    inlinable: bool
+
+
+def make_stages(
+    graph: Graph, recomputed: Collection[Func]
+) -> tuple[list[Stage], dict[Stage, Func]]:
+    """All the stages of a graph, and for those that are not stored from the outset, their funcs."""
+    short = ShortAxes(graph.unrolled)
+    roots = [effect for effect in graph.effects if isinstance(effect, Stage)]
+    roots = [Stage(root.spans, root.body, root.store) for root in roots]
+    for array, term in graph.stored.items():
+        if array.size:
+            roots += _fields(array, term, short.of_stored(term, array.shape))
+    inliner = _Inliner(recomputed, graph.unrolled > 1)
+    stages = inliner.run(roots)
+    return _without_copies(stages), inliner.funcs
+
+
+def _fields(array: Array, term: Term, written_out: list[int]) -> Iterable[Stage]:
+    axes = [k for k, extent in enumerate(array.shape) if extent > 1 and k not in written_out]
+    shape = tuple(array.shape[axis] for axis in axes)
+    for values in itertools.product(*(range(array.shape[axis]) for axis in written_out)):
+        known = dict(zip(axes, ix.position(shape), strict=True))
+        known |= dict(zip(written_out, map(ix.const, values), strict=True))
+        index = tuple(known.get(axis, ix.ZERO) for axis in range(len(array.shape)))
+        yield Stage(spans_of(shape), terms.at(term, index), Store(array, index))
+
+
+class _Inliner:
+    def __init__(self, recomputed: Collection[Func], limited: bool) -> None:
+        self.recomputed, self.limited = recomputed, limited
+        self.demands: dict[Func, dict[tuple[Stage, Index], _Demand]] = {}
+        self.queue: list[tuple[int, Func]] = []
+        self.replacements: dict[tuple[Source, Index], Term] = {}
+        self.stages: list[Stage] = []
+        self.funcs: dict[Stage, Func] = {}
+        self.instances = 0
+
+    def run(self, roots: list[Stage]) -> list[Stage]:
+        for root in reversed(roots):
+            self._add(root)
+        while self.queue:
+            self._decide(heapq.heappop(self.queue)[1])
+            if self.limited and self.instances > max(LEAST_BUDGET, MOST_GROWTH * len(self.demands)):
+                raise TooLargeError
+        resolve = terms.Redirection(
+            lambda source, index: resolved.get((source, index)) or terms.read(source, index)
+        )
+        resolved: dict[tuple[Source, Index], Term] = {}
+        for (func, index), term in reversed(self.replacements.items()):
+            resolved[func, tuple(map(resolve.expr, index))] = resolve(term)
+        for stage in self.stages:
+            stage.transform(resolve)
+        return self.stages[::-1]
+
+    def _add(self, stage: Stage) -> None:
+        self.stages.append(stage)
+        repeats = stage.volume * (stage.body.count.hi if isinstance(stage.body, Fold) else 1)
+        self._collect(
+            stage, stage.accesses, _Demand(stage.body.depth, repeats, not stage.is_update)
+        )
+
+    def _collect(self, stage: Stage, accesses: Iterable[terms.Access], around: _Demand) -> None:
+        for access in accesses:
+            if not isinstance(func := access.source, Func):
+                continue
+            if func not in self.demands:
+                self.demands[func] = {}
+                heapq.heappush(self.queue, (-func.serial, func))
+            repeats = min(around.repeats, _guarded_volume(stage, access.guards))
+            new = _Demand(around.depth, repeats, around.inlinable and not access.is_lookup)
+            old = self.demands[func].setdefault((stage, access.index), new)
+            old.depth, old.repeats = max(old.depth, new.depth), max(old.repeats, new.repeats)
+            old.inlinable &= new.inlinable
+
+    def _decide(self, func: Func) -> None:
+        """Along axes on which every demand is a constant, each constant is a field of its own."""
+        demands = self.demands[func]
+        fixed = [k for k in range(len(func.shape)) if all(at[k].is_constant for _, at in demands)]
+        fields: dict[Index, list[tuple[Stage, Index]]] = defaultdict(list)
+        for stage, index in demands:
+            fields[tuple(index[axis] for axis in fixed)].append((stage, index))
+        free = [axis for axis in range(len(func.shape)) if axis not in fixed]
+        shape = tuple(func.shape[axis] for axis in free)
+        for constants, readers in fields.items():
+            body = func.body
+            if fixed:
+                known = dict(zip(fixed, constants, strict=True)) | dict(
+                    zip(free, ix.position(shape), strict=True)
+                )
+                body = terms.at(body, (known[axis] for axis in range(len(func.shape))))
+            self.instances += 1
+            if self._inlines(func, body, shape, [demands[reader] for reader in readers]):
+                for stage, index in readers:
+                    demand = demands[stage, index]
+                    term = self.replacements[func, index] = terms.at(
+                        body, (index[axis] for axis in free)
+                    )
+                    self._collect(
+                        stage,
+                        terms.accesses(term),
+                        dataclasses.replace(demand, depth=demand.depth + term.depth - 1),
+                    )
+            else:
+                kept = Stage(spans_of(shape), body)
+                self.funcs[kept] = func
+                self._add(kept)
+                for _, index in readers:
+                    self.replacements[func, index] = terms.read(
+                        kept, (index[axis] for axis in free)
+                    )
+
+    def _inlines(self, func: Func, body: Term, shape: Shape, demands: list[_Demand]) -> bool:
+        if isinstance(body, Fold) or not all(
+            d.inlinable and d.depth + body.depth <= DEEPEST for d in demands
+        ):
+            return False
+        if func in self.recomputed or (body is not func.body and is_view(body, len(shape))):
+            return True
+        return len(demands) == 1 and demands[0].repeats <= 2 * math.prod(shape) + 16
+
+
+def _guarded_volume(stage: Stage, guards: Iterable[Expr]) -> int:
+    """An upper bound on the number of the stage's elements at which all the guards hold."""
+    spans = box_of(stage.spans)
+    if isinstance(stage.body, Fold):
+        spans[FOLD_VARIABLE] = range(stage.body.count.hi)
+    sparsity = 1
+    for guard in guards:
+        match guard.terms:
+            case ((ix.NonNegative((y,)), sign),) if len(y.terms) == 1:
+                atom, start = y.terms[0][0], -y.constant
+                if isinstance(atom, ix.Var) and atom.detail in spans:
+                    old = spans[atom.detail]
+                    spans[atom.detail] = (
+                        range(max(old.start, start), old.stop)
+                        if sign > 0
+                        else range(old.start, min(old.stop, start))
+                    )
+                elif isinstance(atom, ix.Mod):
+                    sparsity *= atom.detail // (atom.detail - start if sign > 0 else start)
+    return math.prod(map(len, spans.values())) // sparsity
+
+
+def is_worth_recomputing(stage: Stage, target: Target) -> bool:
+    """Whether a few ops on one array, done again, move fewer bytes than storing this and reading it."""
+    sources = {access.source for access in stage.accesses}
+    from_memory = all(isinstance(source, Array) for source in sources)
+    cheap = stage.cost <= CHEAP and not stage.is_fold and stage.nbytes > target.cache
+    return (
+        cheap
+        and from_memory
+        and sum(min(s.nbytes, stage.nbytes) for s in sources) <= 2 * stage.nbytes
+    )
+
+
+def _without_copies(stages: list[Stage]) -> list[Stage]:
+    """A stage that only copies another to memory hands its store to that one."""
+    kept = []
+    for stage in stages:
+        source = stage.body.detail
+        is_copy = isinstance(stage.body, Read) and isinstance(source, Stage) and not stage.is_update
+        if (
+            is_copy
+            and stage.store
+            and not source.store
+            and (source.spans, stage.body.exprs) == (stage.spans, stage.position)
+        ):
+            source.redefine(source.body, stage.store)
+        else:
+            kept.append(stage)
+    return kept

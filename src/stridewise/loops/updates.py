@@ -1,0 +1,119 @@
+"""Scatters and slice updates: pulled where their index inverts, and otherwise done in place."""
+
+from __future__ import annotations
+
+import math
+
+from stridewise import index as ix
+from stridewise.index import Expr, Index, Shape
+from stridewise.ir import I32, I64, Block, Op, limits, ops, replaced
+from stridewise.loops import folds, terms
+from stridewise.loops.graph import Graph
+from stridewise.loops.plan import Stage, Store, spans_of
+from stridewise.loops.terms import Array, Func, Term
+from stridewise.passes.combiners import commutative_kind, identity
+
+MOST_LAYERS = 16
+MOST_COPIES = 8  # private targets of one scatter
+
+
+def define_slice_update(graph: Graph, op: Op) -> None:
+    operand, update, *_ = op.operands
+    starts = ops.window_starts(op, graph.integer)
+    if not update.tile.size:
+        graph.values[op.result] = graph.term(operand)
+    elif all(start.is_constant for start in starts):
+        graph.define_pointwise(op)
+    else:
+        index = tuple(start + i for start, i in zip(starts, ix.position(update.shape), strict=True))
+        base = graph.array(graph.term(operand), operand.shape)
+        graph.values[op.result] = _push(
+            graph, base, graph.term(update), update.shape, index, ix.TRUE, None
+        )
+
+
+def define_scatter(graph: Graph, op: Op) -> None:
+    (operand, _, updates), (combiner,) = op.operands, op.regions
+    old, shape, domain = graph.term(operand), operand.shape, updates.shape
+    if not updates.tile.size:
+        graph.values[op.result] = old
+        return
+    index, fits = ops.scatter_targets(op, graph.integer)
+    new, kind = graph.term(updates), commutative_kind(combiner)
+    layers = ix.invert(index, domain, shape, MOST_LAYERS if kind else 1)
+    if layers is not None:
+        whole_windows = ix.all_of((ix.in_bounds(index, shape), 1 - fits)) is ix.FALSE
+        for layer in layers:
+            guard = (
+                layer.written
+                if whole_windows
+                else ix.all_of((layer.written, *ix.compose([fits], layer.source)))
+            )
+            (combined,) = graph.combine(combiner, [old, terms.at(new, layer.source)])
+            old = graph.settle(terms.choice(guard, combined, old), shape)
+        graph.values[op.result] = old
+    elif kind and (copies := _private_copies(graph, index, domain, shape)) > 1:
+        # Each run of updates adds into a copy of its own, so runs may go to different threads.
+        run = -(-domain[0] // copies)
+        wide, split = (copies, *shape), replaced(domain, 0, copies, run)
+        copy, within, *rest = ix.position(split)
+        source = (ix.minimum(copy * run + within, domain[0] - 1), *rest)
+        fits, *index_in_copy = ix.compose((fits, *index), source)
+        fits = ix.all_of((fits, ix.less(copy * run + within, domain[0])))
+        base = graph.copy(terms.constant(identity(kind, old.dtype), old.dtype), wide)
+        parts = _push(
+            graph, base, terms.at(new, source), split, (copy, *index_in_copy), fits, combiner
+        )
+        (total,) = folds.reduce(graph, combiner, [parts], wide, (0,))
+        (result,) = graph.combine(combiner, [old, terms.at(total, (ix.ZERO, *ix.position(shape)))])
+        graph.values[op.result] = graph.settle(result, shape)
+    else:
+        graph.values[op.result] = _push(
+            graph, graph.array(old, shape), new, domain, index, fits, combiner
+        )
+
+
+def _private_copies(graph: Graph, index: Index, domain: Shape, shape: Shape) -> int:
+    """A power of two, fixed by the shapes, so that the sum's order is too."""
+    if not domain or math.prod(domain) < 4 * graph.target.task_work:
+        return 1
+    if any(x.names == {ix.axis_name(0)} and x.is_affine for x in index):
+        return 1
+    worthwhile = min(MOST_COPIES, domain[0], 3 * math.prod(domain) // (2 * math.prod(shape)))
+    return 1 << max(worthwhile, 1).bit_length() - 1
+
+
+def _push(
+    graph: Graph,
+    base: Array,
+    new: Term,
+    domain: Shape,
+    index: Index,
+    fits: Expr,
+    combiner: Block | None,
+) -> Term:
+    """Store element by element. Values and targets are computed beforehand, in vectors."""
+    axes = [axis for axis, extent in enumerate(domain) if extent > 1]
+    extents = tuple(domain[axis] for axis in axes)
+    renamed = dict(zip(map(ix.axis_name, axes), ix.position(extents), strict=True))
+    new = terms.substitution(renamed)(new)
+    fits, *targets = (ix.substitute(x, renamed) for x in (fits, *index))
+    if not isinstance(new.detail, Func) or new.exprs != ix.position(extents):
+        new = graph.define(new, extents, range(len(extents)))
+    for axis, x in enumerate(targets):
+        if any(
+            isinstance(atom, ix.Lookup) and atom.names & {*ix.whole(extents)}
+            for atom in ix.atoms_in([x])
+        ):
+            last = base.shape[axis] - 1
+            marked = ix.select(fits, ix.clamp(x, 0, last), ix.const(-1))
+            dtype = I32 if last <= limits(I32)[1] else I64
+            targets[axis] = terms.as_index(
+                graph.define(terms.indexed(marked, dtype), extents), -1, last
+            )
+            fits = ix.nonnegative(targets[axis])
+    result = Array(base.shape, base.dtype)
+    if combiner:
+        (new,) = graph.combine(combiner, [terms.read(result, targets), new])
+    graph.effects.append(Stage(spans_of(extents), new, Store(result, tuple(targets), base, fits)))
+    return terms.read(result, ix.position(base.shape))

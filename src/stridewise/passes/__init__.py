@@ -1,0 +1,1 @@
+"""IR to IR, and the analyses that those passes need."""

@@ -1,0 +1,34 @@
+"""What is known of the region that a scatter or a reduction combines elements with."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stridewise.ir import BOOL, Block, DType, OpKind, is_integral, limits, ops
+
+_COMMUTATIVE = (ops.add, ops.multiply, ops.minimum, ops.maximum, ops.and_, ops.or_, ops.xor)
+
+
+def commutative_kind(combiner: Block) -> OpKind | None:
+    """The op, if the region is just one that may take its elements in any order."""
+    match combiner.ops, combiner.results:
+        case [op], [result] if op.kind in _COMMUTATIVE and result is op.result:
+            return op.kind if set(op.operands) == set(combiner.arguments) else None
+    return None
+
+
+def ignores_old(combiner: Block) -> bool:
+    """Whether, of all the updates to one element, only the last one counts."""
+    old = combiner.arguments[: len(combiner.results)]
+    used = [*combiner.results, *(operand for op in combiner.walk() for operand in op.operands)]
+    return set(old).isdisjoint(used)
+
+
+def identity(kind: OpKind, dtype: DType) -> Any:
+    """The element that changes nothing, not even the sign of a zero."""
+    lo, hi = limits(dtype) if is_integral(dtype) else (float("-inf"), float("inf"))
+    if kind in (ops.minimum, ops.maximum):
+        return hi if kind is ops.minimum else lo
+    if kind is ops.and_:
+        return True if dtype == BOOL else lo + hi
+    return 1 if kind is ops.multiply else -0.0

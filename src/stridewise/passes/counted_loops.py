@@ -1,0 +1,81 @@
+"""Loops lose the carries that they do not change, and those that only count."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from stridewise.ir import I64, INDEX, Block, Builder, Op, Rules, Value, constant_of, limits, ops
+from stridewise.passes.counters import Counter, counter, steps
+
+COUNT_LOOPS = Rules()
+
+
+def _narrowed(
+    b: Builder,
+    region: Block,
+    loop: Op,
+    kept: Sequence[int],
+    results: Callable[[list[Value]], list[Value]],
+) -> Block:
+    """A region of the loop that takes only the kept carries. The others are their initial values."""
+    with b.region(loop.operands[k].type for k in kept) as block:
+        carries = dict(enumerate(loop.operands)) | dict(zip(kept, block.arguments, strict=True))
+        block.results = results(b.inline(region, list(carries.values())))
+    return block
+
+
+@COUNT_LOOPS.on(ops.while_)
+def forward_invariants(b: Builder, loop: Op) -> Sequence[Value] | None:
+    """A carry that is yielded unchanged is its initial value, inside the loop and after it."""
+    gains = steps(loop)
+    kept = [k for k in range(len(loop.operands)) if gains.get(k) != 0]
+    if len(kept) == len(loop.operands):
+        return None
+    test = _narrowed(b, loop.regions[0], loop, kept, list)
+    body = _narrowed(b, loop.regions[1], loop, kept, lambda results: [results[k] for k in kept])
+    finals = b.emit(ops.while_, *(loop.operands[k] for k in kept), regions=[test, body])
+    return list((dict(enumerate(loop.operands)) | dict(zip(kept, finals, strict=True))).values())
+
+
+@COUNT_LOOPS.on(ops.while_)
+def count_trips(b: Builder, loop: Op) -> Sequence[Value] | None:
+    """A `while` on a counter is a `for`, and a carry that gains `step` is `initial + step * trip`."""
+    found = counter(loop)
+    if found is None or (trips := _trips(b, loop, found)) is None:
+        return None
+    gains = steps(loop)
+    kept = [k for k in range(len(loop.operands)) if k not in gains]
+
+    def carries(trip: Value, others: Sequence[Value]) -> list[Value]:
+        values = dict(zip(kept, others, strict=True))
+        for k, gain in gains.items():
+            initial = loop.operands[k]
+            gained = b.convert(b(ops.multiply, trip, b.constant(gain)), initial.dtype)
+            values[k] = b(ops.add, initial, b.splat(gained, initial.shape))
+        return [values[k] for k in range(len(values))]
+
+    with b.region([INDEX, *(loop.operands[k].type for k in kept)]) as body:
+        results = b.inline(loop.regions[1], carries(body.arguments[0], body.arguments[1:]))
+        body.results = [results[k] for k in kept]
+    initials = (loop.operands[k] for k in kept)
+    return carries(trips, b.emit(ops.for_, b.constant(0), trips, *initials, step=1, regions=[body]))
+
+
+def _trips(b: Builder, loop: Op, found: Counter) -> Value | None:
+    """None where the counter could wrap round before it passes the limit."""
+    first, limit, size = loop.operands[found.carry], found.limit, abs(found.step)
+    least, most = limits(first.dtype)
+    if any(abs(gain) > limits(I64)[1] for gain in steps(loop).values()):
+        return None
+    if (known := constant_of(limit)) is not None:
+        last = int(known) + (found.step if found.inclusive else found.step - found.step // size)
+        if not least <= last <= most:
+            return None
+        limit = b.constant(int(known) + found.inclusive * found.step // size, first.dtype)
+    elif size > 1 or found.inclusive:
+        return None
+    low, high = (first, limit) if found.step > 0 else (limit, first)
+    distance = b(ops.subtract, b.convert(high, I64), b.convert(low, I64))
+    if size > 1:
+        distance = b(ops.divide, b(ops.add, distance, b.constant(size - 1)), b.constant(size))
+    return b(ops.select, b(ops.less, low, high), distance, b.constant(0))

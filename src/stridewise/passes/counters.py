@@ -1,0 +1,71 @@
+"""Which carries of a `while` loop stay as they are, and which count."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stridewise.ir import INTEGERS, Op, Value, constant_of, ops
+
+
+@dataclass(frozen=True)
+class Counter:
+    """The loop runs while `carries[carry]` has not passed `limit`, in the direction of `step`."""
+
+    carry: int
+    step: int
+    limit: Value
+    inclusive: bool
+
+
+def _plain(value: Value) -> Value:
+    """The value behind any conversions and reshapes that change nothing."""
+    while value.op and value.op.kind in (ops.convert, ops.reshape):
+        if value.op.operands[0].type != value.type:
+            break
+        value = value.op.operands[0]
+    return value
+
+
+def steps(loop: Op) -> dict[int, int]:
+    """For each carry that gains a constant each trip: that constant. 0 means unchanged."""
+    body, found = loop.regions[1], {}
+    for k, (argument, result) in enumerate(zip(body.arguments, body.results, strict=True)):
+        step: int | None = 0
+        while step is not None and (result := _plain(result)) is not argument:
+            step, result = _less_constant(result, step)
+        if step is not None and (not step or argument.dtype in INTEGERS):
+            found[k] = step
+    return found
+
+
+def _less_constant(value: Value, step: int) -> tuple[int | None, Value]:
+    match value.op:
+        case Op(ops.add | ops.subtract as kind, (a, b)) if value.dtype in INTEGERS:
+            if (amount := constant_of(b)) is not None:
+                return step + int(amount) * (1 if kind is ops.add else -1), a
+            if kind is ops.add and (amount := constant_of(a)) is not None:
+                return step + int(amount), b
+    return None, value
+
+
+def counter(loop: Op) -> Counter | None:
+    """The carry that decides the trip count, if the test is one comparison with an invariant.
+
+    The limit is a value outside the loop, or a constant in its test.
+    """
+    test, gains = loop.regions[0], steps(loop)
+    match test.results[0].op:
+        case Op(ops.less | ops.less_equal as kind, (low, high)):
+            for mover, limit, direction in (low, high, 1), (high, low, -1):
+                mover, limit = _plain(mover), _plain(limit)
+                if mover not in test.arguments:
+                    continue
+                carry = test.arguments.index(mover)
+                if limit in test.arguments and gains.get(test.arguments.index(limit)) == 0:
+                    limit = loop.operands[test.arguments.index(limit)]
+                inner = limit in test.arguments or limit.op in test.ops
+                if gains.get(carry, 0) * direction > 0 and (
+                    not inner or constant_of(limit) is not None
+                ):
+                    return Counter(carry, gains[carry], limit, kind is ops.less_equal)
+    return None

@@ -1,0 +1,168 @@
+"""Dots and windows in terms of reads, arithmetic and `reduce`, which is all that loops are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stridewise.ir import (
+    BF16,
+    BOOL,
+    F16,
+    F32,
+    I64,
+    Block,
+    Builder,
+    DType,
+    Op,
+    OpKind,
+    Rules,
+    Tile,
+    Value,
+    ops,
+    replaced,
+)
+from stridewise.passes.combiners import commutative_kind
+
+DECOMPOSE = Rules()
+
+SCAN_RADIX = 8
+LONGEST_WRITTEN_OUT = 16  # taps of a window along one axis
+
+
+def _reduced(b: Builder, kind: OpKind, tile: Value, initial: Value, axes: tuple[int, ...]) -> Value:
+    with b.region(2 * [Tile((), tile.dtype)]) as region:
+        region.results = [b(kind, *region.arguments)]
+    return b(ops.reduce, tile, initial, axes=axes, regions=[region])
+
+
+def _accumulator(dtype: DType) -> DType:
+    return F32 if dtype in (F16, BF16) else dtype
+
+
+@DECOMPOSE.on(ops.dot)
+def sum_products(b: Builder, op: Op) -> Value:
+    """A dot is the sum of the product of its operands, each spread over the other's axes."""
+    left, right = op.operands
+    pairs, dtype = (op["batch"], op["contracted"]), _accumulator(op.result.dtype)
+    domain = ops.dot_domain(left.shape, right.shape, *pairs)
+    places = ops.dot_axes((len(left.shape), len(right.shape)), *pairs)
+    factors = (
+        b.broadcast(b.convert(x, dtype), domain, axes)
+        for x, axes in zip(op.operands, places, strict=True)
+    )
+    times, plus = (ops.and_, ops.or_) if dtype == BOOL else (ops.multiply, ops.add)
+    summed = tuple(range(len(op.result.shape), len(domain)))
+    return b.convert(
+        _reduced(b, plus, b(times, *factors), b.constant(0, dtype), summed), op.result.dtype
+    )
+
+
+@DECOMPOSE.on(ops.reduce)
+def accumulate_wide(b: Builder, op: Op) -> Value | None:
+    """Sums and products of 16-bit floats are taken in f32, and rounded once."""
+    kind, dtype = commutative_kind(op.regions[0]), op.results[0].dtype
+    if kind not in (ops.add, ops.multiply) or _accumulator(dtype) == dtype:
+        return None
+    tile, initial = (b.convert(operand, F32) for operand in op.operands)
+    return b.convert(_reduced(b, kind, tile, initial, op["axes"]), dtype)
+
+
+@DECOMPOSE.on(ops.reduce_window)
+def separate_window(b: Builder, op: Op) -> Sequence[Value]:
+    """A window is reduced one axis at a time, and one that covers all earlier elements is a scan."""
+    (combiner,), count = op.regions, len(op.results)
+    tiles, initials = op.operands[:count], op.operands[count:]
+    if not op.results[0].tile.size:
+        return [b.splat(initial, op.results[0].shape) for initial in initials]
+    window = _Window(b, combiner, initials)
+    columns = (op[name] for name in ("sizes", "steps", "dilations", "lows", "highs", "gaps"))
+    for axis, (size, step, dilation, low, high, gap) in enumerate(zip(*columns, strict=True)):
+        extent = tiles[0].shape[axis]
+        if (size, step, dilation, gap) == (extent, 1, 1, 0) and {low, high} == {0, extent - 1}:
+            flip = (lambda x, axis=axis: b(ops.reverse, x, axes=(axis,))) if high else (lambda x: x)
+            tiles = tuple(map(flip, window.scan([*map(flip, tiles)], axis)))
+        else:
+            none = (0,) * len(tiles[0].shape)
+            edges = {"lows": low, "highs": high, "gaps": gap}
+            amounts = {name: replaced(none, axis, amount) for name, amount in edges.items()}
+            padded = [b(ops.pad, *pair, **amounts) for pair in zip(tiles, initials, strict=True)]
+            tiles = tuple(
+                window.slide(padded, axis, size, step, dilation, op.results[0].shape[axis])
+            )
+    return b.apply(combiner, [*(b.splat(initial, tiles[0].shape) for initial in initials), *tiles])
+
+
+class _Window:
+    def __init__(self, b: Builder, combiner: Block, initials: Sequence[Value]) -> None:
+        self.b, self.combiner, self.initials = b, combiner, initials
+
+    def _line(self, kind: OpKind, positions: Value, amount: int) -> Value:
+        return self.b(kind, positions, self.b.like(amount, positions))
+
+    def _take(self, tile: Value, axis: int, positions: Value) -> Value:
+        """The tile with one axis replaced by those of `positions`, which index it."""
+        rank, added = len(tile.shape), len(positions.shape)
+        return self.b(
+            ops.gather,
+            tile,
+            self.b.reshape(positions, (*positions.shape, 1)),
+            sizes=replaced(tile.shape, axis, 1),
+            window_axes=(*range(axis), *range(axis + added, rank + added - 1)),
+            dropped_axes=(axis,),
+            batch_axes=(),
+            index_batch_axes=(),
+            start_axes=(axis,),
+            vector_axis=added,
+        )
+
+    def slide(
+        self, tiles: Sequence[Value], axis: int, size: int, step: int, dilation: int, count: int
+    ) -> Sequence[Value]:
+        b = self.b
+        if size > LONGEST_WRITTEN_OUT:
+            starts, taps = (b(ops.iota, shape=(count, size), dtype=I64, axis=k) for k in (0, 1))
+            positions = b(
+                ops.add,
+                self._line(ops.multiply, starts, step),
+                self._line(ops.multiply, taps, dilation),
+            )
+            with b.region(argument.type for argument in self.combiner.arguments) as region:
+                region.results = b.inline(self.combiner, region.arguments)
+            windows = (self._take(tile, axis, positions) for tile in tiles)
+            return b.emit(ops.reduce, *windows, *self.initials, axes=(axis + 1,), regions=[region])
+        totals: list[Value] = []
+        for start in range(0, size * dilation, dilation):
+            tap = [
+                b.slice(tile, axis, start, start + (count - 1) * step + 1, step) for tile in tiles
+            ]
+            totals = b.apply(self.combiner, [*totals, *tap]) if totals else tap
+        return totals
+
+    def scan(self, tiles: Sequence[Value], axis: int) -> Sequence[Value]:
+        """In linear time: the scan of the blocks' totals, then each element's share of its block."""
+        b, shape = self.b, tiles[0].shape
+        here = b(ops.iota, shape=(shape[axis],), dtype=I64, axis=0)
+        block, place = (self._line(kind, here, SCAN_RADIX) for kind in (ops.divide, ops.remainder))
+
+        def only(where: Value, values: Sequence[Value]) -> list[Value]:
+            mask = b.broadcast(where, shape, [axis])
+            return [
+                b(ops.select, mask, x, b.splat(i, shape))
+                for x, i in zip(values, self.initials, strict=True)
+            ]
+
+        totals: list[Value] = []
+        if earlier_blocks := (shape[axis] - 1) // SCAN_RADIX:
+            sums = self.scan(
+                self.slide(tiles, axis, SCAN_RADIX, SCAN_RADIX, 1, earlier_blocks), axis
+            )
+            before = [self._take(tile, axis, self._line(ops.subtract, block, 1)) for tile in sums]
+            totals = only(b(ops.less, b.like(0, block), block), before)
+        for k in range(min(SCAN_RADIX, shape[axis])):
+            positions = self._line(ops.add, self._line(ops.multiply, block, SCAN_RADIX), k)
+            tap = only(
+                b(ops.less_equal, b.like(k, place), place),
+                [self._take(t, axis, positions) for t in tiles],
+            )
+            totals = b.apply(self.combiner, [*totals, *tap]) if totals else tap
+        return totals

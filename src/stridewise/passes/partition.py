@@ -1,0 +1,260 @@
+"""Which parts of a function become our kernels, and why the others stay with XLA.
+
+A call stops XLA's own fusion, so regions are few and large: one grows until an op that stays
+with XLA needs a value from it. Constants, index arithmetic and views belong to no region, and
+are copied into each that uses them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+from stridewise import index as ix
+from stridewise.ir import (
+    COMPUTABLE,
+    DTYPE_NAMES,
+    Block,
+    Builder,
+    Op,
+    Tile,
+    Value,
+    is_elementwise,
+    is_integral,
+    ops,
+)
+
+SHORT_DOT = 32  # a dot whose smaller operand has axes this short is unrolled like a stencil
+SMALL_DOT = 1 << 13  # products; any dot with fewer is cheaper than a call to a library
+LARGEST_EMBEDDED = 4096  # bytes of a constant that goes into the code
+WORTH_A_CALL = 256 << 10  # bytes of the largest tile of a region that has no loop
+
+
+@dataclass(eq=False)
+class Region:
+    """`function` maps `inputs` to `outputs`. Its call belongs just before `before`, or at the end."""
+
+    block: Block
+    ops: list[Op] = field(default_factory=list)
+    before: Op | None = None
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    function: Block = field(default_factory=Block)
+
+
+@dataclass(frozen=True)
+class Left:
+    op: Op
+    reason: str
+
+
+def obstacle(op: Op) -> Left | None:
+    """Why our code cannot run an op, and which op within it is to blame."""
+    if op.kind is ops.opaque:
+        types = [value.type for value in (*op.operands, *op.results)]
+        odd = [type for type in types if not isinstance(type, Tile) or type.dtype not in COMPUTABLE]
+        return Left(
+            op, f"we have no code for it on {odd[0]}" if odd else "we have no code for this op"
+        )
+    for value in (*op.operands, *op.results):
+        if not isinstance(value.type, Tile):
+            return Left(op, f"it carries {value.type}")
+        if value.dtype not in COMPUTABLE:
+            return Left(op, f"we do not compute with {DTYPE_NAMES[value.dtype]}")
+    if op.kind is ops.scatter and len(op.results) > 1:
+        return Left(op, "it scatters into several arrays at once")
+    if op.kind not in (ops.while_, ops.case) and not all(map(is_elementwise, op.regions)):
+        return Left(op, "its region is more than elementwise arithmetic")
+    return next(
+        filter(None, (obstacle(inner) for region in op.regions for inner in region.ops)), None
+    )
+
+
+def _better_in_xla(op: Op) -> Left | None:
+    if op.kind is ops.dot:
+        a, b = (operand.shape for operand in op.operands)
+        smaller = min(
+            (
+                [n for k, n in enumerate(shape) if k not in batch]
+                for shape, batch in zip((a, b), op["batch"], strict=True)
+            ),
+            key=math.prod,
+        )
+        products = math.prod(ops.dot_domain(a, b, op["batch"], op["contracted"]))
+        if products > SMALL_DOT and (
+            max(smaller, default=1) > SHORT_DOT or math.prod(smaller) > 4 * SHORT_DOT
+        ):
+            return Left(op, "a large dot is faster in XLA's library")
+    return next(
+        filter(None, (_better_in_xla(inner) for region in op.regions for inner in region.ops)), None
+    )
+
+
+def _is_small_update(op: Op) -> bool:
+    if op.kind not in (ops.dynamic_update_slice, ops.scatter):
+        return False
+    update = op.operands[1 if op.kind is ops.dynamic_update_slice else -1]
+    return 4 * update.tile.nbytes <= op.operands[0].tile.nbytes >= LARGEST_EMBEDDED
+
+
+class Partition:
+    """Ops with the same `unit` came from one source op, and stay together.
+
+    `enters` says whether to look for regions inside an op that stays. With `everything`, no
+    region is declined for its cost.
+    """
+
+    def __init__(
+        self,
+        function: Block,
+        unit: Callable[[Op], Hashable],
+        enters: Callable[[Op], bool],
+        *,
+        everything: bool,
+        local: bool = True,
+    ) -> None:
+        self.regions: list[Region] = []
+        self.left: list[Left] = []
+        self._unit, self._enters, self._everything = unit, enters, everything
+        self._floating: set[Value] = set()  # copied into regions, with what they are made from
+        self._static: set[Value] = set()  # those of them that depend on no input
+        self._order = {op: number for number, op in enumerate(function.walk())}
+        if local:
+            self._block(function, top=True)
+        else:
+            self._search(function)
+
+    def _search(self, block: Block) -> None:
+        """Nothing may be compiled at this level, but something may be further in."""
+        for op in block.ops:
+            for region in op.regions:
+                if op.kind is ops.opaque and self._enters(op):
+                    self._block(region, top=True)
+                else:
+                    self._search(region)
+
+    def _block(self, block: Block, *, top: bool) -> None:
+        regions, inside, stays = [Region(block)], set[Value](), False
+        for _, group in itertools.groupby(block.ops, self._unit):
+            unit = list(group)
+            needs_region = any(value in inside for op in unit for value in op.inputs())
+            if left := next(filter(None, (self._reason(op, inside) for op in unit)), None):
+                stays = True
+                if needs_region:
+                    regions[-1].before, inside = unit[0], set()
+                    regions.append(Region(block))
+                if unit[-1].regions and self._enters(unit[-1]):
+                    self.left += (
+                        [Left(unit[-1], "an op inside it stays")]
+                        if left.op is not unit[-1]
+                        else [left]
+                    )
+                    for region in unit[-1].regions:
+                        self._block(region, top=unit[-1].kind is ops.opaque)
+                else:
+                    self.left.append(left)
+            elif not _is_bulky(unit[0]) and (needs_region or not self._floats(unit)):
+                regions[-1].ops += unit
+                inside.update(result for op in unit for result in op.results)
+        whole = top and not stays
+        for region in regions:
+            self._close(region, whole)
+
+    def _reason(self, op: Op, inside: set[Value]) -> Left | None:
+        if (left := obstacle(op)) or self._everything:
+            return left
+        if (
+            _is_small_update(op)
+            and op.operands[0] not in inside
+            and op.operands[0] not in self._floating
+        ):
+            indices = op.operands[2:] if op.kind is ops.dynamic_update_slice else op.operands[1:2]
+            if not self._static.issuperset(indices):
+                return Left(op, "XLA may be able to make this small update in place")
+        return _better_in_xla(op)
+
+    def _floats(self, unit: Sequence[Op]) -> bool:
+        made = [result for op in unit for result in op.results]
+        outer = {value for op in unit for value in op.inputs()}.difference(made)
+        plain = all(
+            op.kind.sources
+            or op.kind in (ops.constant, ops.iota)
+            or is_integral(op.results[0].dtype)
+            for op in unit
+        )
+        if (
+            plain
+            and outer <= self._static
+            and not any(op.kind in (ops.while_, ops.case) for op in unit)
+        ):
+            self._static.update(made)
+        elif not all(
+            op.kind in (ops.broadcast, ops.reshape, ops.transpose, ops.slice_) for op in unit
+        ):
+            return False
+        self._floating.update(made)
+        return True
+
+    def _close(self, region: Region, whole: bool) -> None:
+        members, block = set(region.ops), region.block
+        used = {value for op in block.ops if op not in members for value in op.inputs()}.union(
+            block.results
+        )
+        region.outputs = [result for op in region.ops for result in op.results if result in used]
+        if whole and (self._everything or region.ops):
+            region.outputs += dict.fromkeys(
+                value for value in block.results if value in self._floating
+            )
+        if not region.outputs:
+            return
+        if not self._everything and (reason := _too_little(region, whole)):
+            self.left.append(Left(region.ops[0], reason))
+            return
+        pending = [*region.outputs, *(value for op in region.ops for value in op.inputs())]
+        inputs: dict[Value, None] = {}
+        while pending:
+            if (value := pending.pop()).op not in members:
+                if value.op and value in self._floating:
+                    members.add(value.op)
+                    pending += value.op.inputs()
+                else:
+                    inputs[value] = None
+        region.inputs = list(inputs)[::-1]
+        b = Builder(value.type for value in region.inputs)
+        body = Block(region.inputs, sorted(members, key=self._order.__getitem__), region.outputs)
+        region.function = b.finish(b.inline(body, b.block.arguments))
+        self.regions.append(region)
+
+
+def _is_bulky(op: Op) -> bool:
+    """A large constant is passed in like any array, unless a formula gives its elements."""
+    if op.kind is not ops.constant or op.result.tile.nbytes <= LARGEST_EMBEDDED:
+        return False
+    return not is_integral(op.result.dtype) or ix.fit(op["value"].array) is None
+
+
+def _too_little(region: Region, whole: bool) -> str:
+    work = [
+        op
+        for op in region.ops
+        if op.kind.elementwise
+        or not op.kind.sources
+        or op.kind in (ops.gather, ops.dynamic_update_slice)
+    ]
+    largest = max(value.tile.nbytes for op in region.ops for value in (*op.operands, *op.results))
+    heavy = [
+        op
+        for op in work
+        if 4 * max(value.tile.nbytes for value in (*op.operands, *op.results)) > largest
+    ]
+    if heavy and all(map(_is_small_update, heavy)):
+        return "XLA may be able to make these small updates in place"
+    if whole or any(op.kind is ops.while_ for op in work):
+        return ""
+    if largest < WORTH_A_CALL or (
+        len(heavy) < 2 and not any(op.kind in (ops.gather, ops.scatter) for op in heavy)
+    ):
+        return f"a region of {len(region.ops)} ops on at most {largest} bytes would not pay for its call"
+    return ""

@@ -1,0 +1,230 @@
+"""Index recovery: for each integer or boolean tile, its element as a function of position.
+
+Recovery is total. Of a value that nothing explains it says "look it up at run time", with the
+best range known, and that lookup is a symbol wherever its index is constant.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from stridewise import index as ix
+from stridewise.index import Expr, Index
+from stridewise.ir import (
+    BOOL,
+    COMPUTABLE,
+    Block,
+    DType,
+    NDArray,
+    Op,
+    Tile,
+    Value,
+    evaluate,
+    is_elementwise,
+    is_integral,
+    limits,
+    ops,
+)
+from stridewise.passes.counters import counter, steps
+from stridewise.passes.transfer import transfer, wrap
+
+LARGEST_EXPRESSION = 400  # atoms
+LARGEST_FOLDED = 1 << 16  # elements of a constant that is worth computing in order to fit it
+LONGEST_UNROLLED = 8  # elements that a reduction may combine
+SAFE_RANGE = 1 << 48  # sums of a few multiples of such numbers cannot overflow an i64
+
+
+def data_in(x: Expr) -> list[ix.Lookup]:
+    """The lookups that vary with position."""
+    return [atom for atom in ix.atoms_in([x]) if isinstance(atom, ix.Lookup) and atom.names]
+
+
+class Recovery:
+    """The analysis of one function. Call it with a value and an index to get that element.
+
+    With `model_wrapping`, arithmetic that overflows is stated exactly, as a remainder. Without,
+    its result is looked up, and every expression is safe to compute in 64 bits.
+    """
+
+    def __init__(self, function: Block, *, model_wrapping: bool) -> None:
+        self._model_wrapping = model_wrapping
+        self._exprs: dict[Value, Expr] = {}
+        self._constants: dict[Value, NDArray] = {}
+        self._foldable: dict[Value, int] = {}  # by the place of its op in the program
+        self._visit(function)
+
+    def __call__(self, value: Value, at: Index) -> Expr:
+        return ix.substitute(self.expr(value), ix.binding(at))
+
+    def expr(self, value: Value) -> Expr:
+        return self._exprs.get(value) or _unexplained(value, *limits(value.dtype))
+
+    def add_loop_body(self, body: Block, last_trip: int) -> None:
+        """Analyse a block that was made later, whose first argument counts from 0."""
+        self._exprs[body.arguments[0]] = _unexplained(body.arguments[0], 0, max(0, last_trip))
+        self._visit(body)
+
+    def _visit(self, block: Block) -> None:
+        for op in block.ops:
+            if op.kind is ops.while_:
+                self._carries(op)
+            elif op.kind is ops.for_:
+                start, stop = map(self.expr, op.operands[:2])
+                trip = op.regions[0].arguments[0]
+                self._exprs[trip] = _unexplained(trip, start.lo, max(start.lo, stop.hi - 1))
+            for region in op.regions:
+                self._visit(region)
+            if _folds_as_it_runs(op) and all(value in self._foldable for value in op.inputs()):
+                self._foldable.update(dict.fromkeys(op.results, len(self._foldable)))
+            for result in op.results:
+                if _is_integer_tile(result) and (expr := self._recover(op, result)):
+                    self._exprs[result] = expr
+
+    def _recover(self, op: Op, result: Value) -> Expr | None:
+        exact = self._apply(op)
+        if exact is None or exact.size > LARGEST_EXPRESSION:
+            table = op["value"].array if op.kind is ops.constant else self._constant(result)
+            if table is not None and not table.shape:
+                return ix.const(int(table))
+            fitted = None if table is None else ix.fit(table)
+            if fitted is not None:
+                return ix.nonnegative(fitted - 1) if result.dtype == BOOL else fitted
+            return (
+                None if table is None else _unexplained(result, int(table.min()), int(table.max()))
+            )
+        lo, hi = limits(result.dtype)
+        computed = op.kind.elementwise and not exact.is_constant
+        if exact.within(lo, hi):
+            return (
+                _unexplained(result, exact.lo, exact.hi) if computed and data_in(exact) else exact
+            )
+        # Where one number wraps, it serves better as a symbol of its own.
+        modelled = self._model_wrapping and exact.names and not data_in(exact)
+        return wrap(exact, result.dtype) if modelled or exact.is_constant else None
+
+    def _apply(self, op: Op) -> Expr | None:
+        here = ix.position(op.results[0].shape)
+        if op.kind is ops.iota:
+            return here[op["axis"]]
+        if op.kind is ops.opaque or not all(map(_is_integer_tile, op.operands)):
+            return None
+        if op.kind.elementwise:
+            return self._transfer(op, [self.expr(operand) for operand in op.operands])
+        if op.kind.sources:
+            *guarded, last = op.kind.sources(op, here, self)
+            result = self(last.value, last.at)
+            for guard, value, at in reversed(guarded):
+                result = ix.select(guard, self(value, at), result)
+            return result if self._is_usable(result) else None
+        if op.kind is ops.reduce and len(op.results) == 1 and is_elementwise(op.regions[0]):
+            return self._unrolled(op, here)
+        return None
+
+    def _is_usable(self, x: Expr) -> bool:
+        if self._model_wrapping:
+            return True
+        return all(-SAFE_RANGE <= atom.lo and atom.hi <= SAFE_RANGE for atom in ix.atoms_in([x]))
+
+    def _transfer(self, op: Op, exprs: list[Expr]) -> Expr | None:
+        result = transfer(op.kind, op.operands[0].dtype, op.result.dtype, exprs)
+        if result is None or result.is_constant or self._model_wrapping:
+            return result
+        if self._is_usable(result) and all(
+            x.within(-SAFE_RANGE, SAFE_RANGE) for x in (result, *exprs)
+        ):
+            return result
+        fits = result.within(*limits(op.result.dtype))
+        return _unexplained(op.result, result.lo, result.hi) if fits else None
+
+    def _unrolled(self, op: Op, here: Index) -> Expr | None:
+        (tile, initial), (combiner,) = op.operands, op.regions
+        extents = [tile.shape[axis] for axis in op["axes"]]
+        if np.prod(extents, dtype=object) > LONGEST_UNROLLED or len(combiner.ops) != 1:
+            return None
+        (step,) = combiner.ops
+        if set(step.operands) != set(combiner.arguments) or combiner.results != [step.result]:
+            return None
+        result: Expr | None = self.expr(initial)
+        for taps in np.ndindex(*extents):
+            kept, fixed = iter(here), dict(zip(op["axes"], map(ix.const, taps), strict=True))
+            at = tuple(
+                fixed[axis] if axis in fixed else next(kept) for axis in range(len(tile.shape))
+            )
+            if result is None or not result.within(*limits(tile.dtype)):
+                return None
+            result = transfer(step.kind, tile.dtype, tile.dtype, [result, self(tile, at)])
+        return result if result is not None and self._is_usable(result) else None
+
+    def _carries(self, loop: Op) -> None:
+        """An unchanged carry is its initial value, and one that counts follows the counter."""
+        test, body = loop.regions
+        gains, trip = steps(loop), self._trip(loop)
+        for k, gain in gains.items():
+            if not _is_integer_tile(initial := loop.operands[k]):
+                continue
+            if not gain:
+                for value in test.arguments[k], body.arguments[k], loop.results[k]:
+                    self._exprs[value] = self.expr(initial)
+            elif trip is not None and body.arguments[k] not in self._exprs:
+                moved = self.expr(initial) + trip * gain
+                if moved.within(*limits(initial.dtype)) and self._is_usable(moved):
+                    self._exprs[body.arguments[k]] = moved
+
+    def _trip(self, loop: Op) -> Expr | None:
+        """How many trips came before this one. Gives the counter its range on the way."""
+        if (found := counter(loop)) is None:
+            return None
+        argument, first = (
+            loop.regions[1].arguments[found.carry],
+            self.expr(loop.operands[found.carry]),
+        )
+        if found.limit.op in loop.regions[0].ops:
+            self._visit(loop.regions[0])
+        limit, slack = self.expr(found.limit), int(not found.inclusive)
+        lo, hi = (first.lo, limit.hi - slack) if found.step > 0 else (limit.lo + slack, first.hi)
+        least, most = limits(argument.dtype)
+        if lo > hi or lo + found.step < least or hi + found.step > most:
+            return None
+        now = self._exprs[argument] = _unexplained(argument, lo, hi)
+        return ix.floordiv((now - first) * (1 if found.step > 0 else -1), abs(found.step))
+
+    def _constant(self, value: Value) -> NDArray | None:
+        """The elements of a small tile that depends on no input."""
+        if value not in self._foldable:
+            return None
+        needed, pending = set(), [value]
+        while pending:
+            if (last := pending.pop()) not in self._constants and last not in needed and last.op:
+                needed.add(last)
+                pending += last.op.inputs()
+        for op in dict.fromkeys(
+            v.op for v in sorted(needed, key=self._foldable.__getitem__) if v.op
+        ):
+            known = {v: self._constants[v] for v in op.inputs()}
+            results = evaluate(op, [known[operand] for operand in op.operands], known)
+            self._constants.update(zip(op.results, results, strict=True))
+        return self._constants[value]
+
+
+def _unexplained(value: Value, lo: int, hi: int) -> Expr:
+    element = ix.lookup(value, ix.position(value.shape), lo, hi)
+    return ix.nonnegative(element - 1) if value.dtype == BOOL else element
+
+
+def _is_integer_tile(value: Value) -> bool:
+    return isinstance(value.type, Tile) and is_integral(value.dtype) and value.type.size > 0
+
+
+def _folds_as_it_runs(op: Op) -> bool:
+    """Whether the interpreter is quick on this op, and sure to give the bits that XLA would.
+
+    Float arithmetic is not: contraction or a reciprocal may move it across an integer.
+    """
+    tiles = [value.type for value in (*op.operands, *op.results) if isinstance(value.type, Tile)]
+    if not op.pure or op.kind in (ops.while_, ops.for_, ops.case):
+        return False
+    largest = LARGEST_FOLDED >> 4 if op.regions else LARGEST_FOLDED
+    if any(tile.dtype not in COMPUTABLE or tile.size > largest for tile in tiles):
+        return False
+    exact = op.kind.sources or op.kind in (ops.constant, ops.iota, ops.convert, ops.floor, ops.ceil)
+    return bool(exact) or all(is_integral(tile.dtype) for tile in tiles)

@@ -1,0 +1,64 @@
+"""From a region to machine code: the passes, in order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+from stridewise import loops
+from stridewise.backend.cpu import to_llvm
+from stridewise.ir import BF16, F16, Block, Rules, rewrite, to_text
+from stridewise.loops import Nests, Plan, Target
+from stridewise.passes.canonicalize import CANONICALIZE
+from stridewise.passes.contract import RECIPROCALS, contract
+from stridewise.passes.counted_loops import COUNT_LOOPS
+from stridewise.passes.decompose import DECOMPOSE
+from stridewise.passes.elementary import ELEMENTARY
+from stridewise.passes.halves import HALVES
+from stridewise.runtime import cache, machine
+
+Trace: TypeAlias = Callable[[str, Block], Block]  # sees the IR after each pass, and hands it on
+
+
+def _untraced(_: str, function: Block) -> Block:
+    return function
+
+
+def simplify(function: Block, trace: Trace = _untraced) -> Block:
+    # Loops are counted as they are canonicalized: a step or a limit may be constant only then.
+    function = trace("canonicalize", rewrite(function, Rules(CANONICALIZE, COUNT_LOOPS)))
+    function = trace("decompose", rewrite(function, Rules(CANONICALIZE, RECIPROCALS, DECOMPOSE)))
+    return trace("contract", contract(function))
+
+
+def plan(function: Block, target: Target, trace: Trace = _untraced) -> Plan:
+    return loops.plan_function(simplify(function, trace), target)
+
+
+def nests(function: Block, target: Target, trace: Trace = _untraced) -> Nests:
+    made = loops.lower(plan(function, target, trace), target)
+    trace("loops", made.function)
+    return made
+
+
+def llvm(function: Block, target: Target, trace: Trace = _untraced) -> str:
+    made = nests(function, target, trace)
+    body = made.function
+    if any(
+        op.kind in ELEMENTARY.by_kind or any(r.dtype in (F16, BF16) for r in op.results)
+        for op in body.walk()
+    ):
+        body = trace("expand", rewrite(body, Rules(CANONICALIZE, HALVES, ELEMENTARY)))
+    return to_llvm(Nests(body, made.arena, made.output_bytes), target)
+
+
+def kernel_key(function: Block, target: Target) -> str:
+    return cache.key_of(to_text(function), repr(target))
+
+
+@functools.cache
+def host_target() -> Target:
+    sizes, default = machine.cache_sizes(), Target()
+    shared = sizes.get(3, default.shared_cache)
+    return Target(machine.host().vector_bytes, machine.cores(), sizes.get(2, default.cache), shared)

@@ -1,0 +1,1 @@
+"""Loading, caching and launching machine code."""

@@ -1,0 +1,86 @@
+"""One XLA FFI target for all kernels. A call names its kernel by key, and never by address.
+
+XLA instantiates each call site once, when it builds or loads an executable. That stage is Python:
+it finds the kernel, and stores its address as the site's state. Executing is `handler.ll`.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.resources
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from stridewise.runtime import cache, machine
+
+TARGET = "stridewise"
+KEY_ATTRIBUTE = "kernel"
+
+_API_VERSION = (0, 3)  # the oldest whose layouts we use; jaxlib rejects any newer than its own
+_EXTENSION, _API, _CONTEXT, _ATTRIBUTES = 1, 2, 3, 20  # words of XLA_FFI_CallFrame
+_ERROR_CREATE, _STATE_SET = 6, 13  # words of XLA_FFI_Api
+_NOT_FOUND = 5
+
+_Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+_descriptors: dict[str, int] = {}
+
+
+def load_kernel(key: str, make_llvm: Callable[[], str]) -> None:
+    """Make a kernel callable under this key, compiling it only if no process has before."""
+    _bridge()
+    if key not in _descriptors:
+        (_descriptors[key],) = machine.link(cache.cached_object(key, make_llvm), "descriptor")
+
+
+def _words(address: int) -> Any:
+    return ctypes.cast(address, ctypes.POINTER(ctypes.c_uint64))
+
+
+def _call_api(frame: Any, slot: int, *fields: int) -> Any:
+    record = (ctypes.c_uint64 * (2 + len(fields)))(16 + 8 * len(fields), 0, *fields)
+    return _Handler(_words(frame[_API])[slot])(ctypes.addressof(record))
+
+
+class _Bridge:
+    """XLA keeps pointers into this object, which therefore lives as long as the process."""
+
+    def __init__(self) -> None:
+        source = importlib.resources.files(__package__).joinpath("handler.ll")
+        image = cache.cached_object(cache.key_of("handler"), source.read_text)
+        execute, forget, handshake, self.state_type = machine.link(
+            image, "execute", "forget", "handshake", "state_type"
+        )
+        self.instantiate = _Handler(self._instantiate)
+        _words(handshake)[0] = ctypes.cast(self.instantiate, ctypes.c_void_p).value
+        self.type_info = (ctypes.c_uint64 * 3)(24, 0, forget)
+        capsule = jax.ffi.pycapsule
+        state = {
+            "type_id": capsule(self.state_type),
+            "type_info": capsule(ctypes.addressof(self.type_info)),
+        }
+        jax.ffi.register_ffi_type(TARGET, state)
+        jax.ffi.register_ffi_target(
+            TARGET, {"instantiate": capsule(self.instantiate), "execute": capsule(execute)}
+        )
+
+    def _instantiate(self, address: int) -> Any:
+        frame = _words(address)
+        if frame[_EXTENSION]:  # the handshake at registration; nothing else in the frame is valid
+            metadata, (major, minor) = _words(_words(frame[_EXTENSION])[3]), _API_VERSION
+            metadata[1], metadata[2], metadata[3] = 24, 0, major | minor << 32
+            metadata[4], metadata[5] = 0, _words(self.state_type)[0]
+            return None
+        text, length = _words(_words(frame[_ATTRIBUTES])[0])[:2]
+        key = ctypes.string_at(text, length).decode(errors="replace")
+        if key not in _descriptors:
+            message = ctypes.create_string_buffer(
+                f"stridewise: kernel {key} was not compiled in this process".encode()
+            )
+            return _call_api(frame, _ERROR_CREATE, ctypes.addressof(message), _NOT_FOUND)
+        return _call_api(frame, _STATE_SET, frame[_CONTEXT], 0, self.state_type, _descriptors[key])
+
+
+_bridge = functools.cache(_Bridge)

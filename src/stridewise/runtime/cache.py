@@ -1,0 +1,87 @@
+"""Machine code on disk. The cache is disposable: whatever goes wrong with it costs a recompile."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from stridewise.runtime import machine
+
+MOST_BYTES = 256 << 20
+ABANDONED_AFTER = 3600  # seconds, for the temporary file of a writer that was killed
+
+_OURS = re.compile(r"[0-9a-f]{64}\.(kernel|\w+\.partial)")
+
+
+@functools.cache
+def _compiler() -> bytes:
+    """All that affects the code besides the program: our own source, LLVM, and the processor."""
+    digest = hashlib.sha256(f"{machine.llvm_version()} {machine.host()}".encode())
+    package = Path(__file__).parents[1]
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.ll")]):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+def key_of(*parts: str) -> str:
+    return hashlib.sha256(_compiler() + "\0".join(parts).encode()).hexdigest()
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("STRIDEWISE_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "stridewise"
+
+
+def cached_object(key: str, make_llvm: Callable[[], str]) -> bytes:
+    """An entry is a checksum of its key and its object, then the object."""
+    path = folder() / f"{key}.kernel"
+    with contextlib.suppress(OSError):
+        content = path.read_bytes()
+        checksum, image = content[:32], content[32:]
+        if checksum == _checksum(key, image):
+            with contextlib.suppress(OSError):
+                os.utime(path)
+            return image
+    image = machine.compile_object(make_llvm())
+    with contextlib.suppress(OSError):
+        _write(path, _checksum(key, image) + image)
+        _trim(path.parent)
+    return image
+
+
+def _checksum(key: str, image: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + image).digest()
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(".partial", f"{path.stem}.", path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def _trim(directory: Path) -> None:
+    """Remove the entries that were used longest ago, and touch no file that is not ours."""
+    entries = [
+        (entry.stat(), entry) for entry in os.scandir(directory) if _OURS.fullmatch(entry.name)
+    ]
+    size = 0
+    for status, entry in sorted(entries, key=lambda pair: -pair[0].st_mtime):
+        size += status.st_size
+        abandoned = (
+            entry.name.endswith(".partial") and status.st_mtime < time.time() - ABANDONED_AFTER
+        )
+        if size > MOST_BYTES or abandoned:
+            Path(entry.path).unlink(missing_ok=True)

@@ -1,0 +1,409 @@
+; The native half of the bridge to XLA: the FFI handler, the arenas, and teams of threads.
+; Nothing here takes Python's lock. XLA's structures are those of xla/ffi/api/c_api.h, read as
+; arrays of 8-byte words.
+
+%Descriptor = type {ptr, i64, i64, i64}          ; kernel, arena bytes, scratch bytes, threads
+%Team = type {ptr, ptr, ptr, ptr, i64, i64}      ; @parallel, call frame, job, scratch, its bytes, threads
+%Arena = type {i64, ptr, i64}                    ; busy, memory, bytes
+%Helper = type {ptr, ptr, i64}                   ; job, scratch, scheduled
+%Line = type [15 x i64]
+; Tickets left; tickets done; users; finished; task, record, count, grain, tickets; helpers.
+%Job = type {i64, %Line, i64, %Line, i64, i64, ptr, ptr, i64, i64, i64, [0 x %Helper]}
+
+@handshake = global ptr null                     ; set from Python
+@state_type = global i64 0                       ; set by XLA
+@arenas = internal global [256 x %Arena] zeroinitializer
+@no_memory = private constant [51 x i8] c"stridewise: a kernel's scratch cannot be allocated\00"
+
+declare ptr @calloc(i64, i64)
+declare void @free(ptr)
+declare i32 @posix_memalign(ptr, i64, i64)
+declare i32 @madvise(ptr, i64, i32)
+declare i32 @sched_yield()
+
+define internal ptr @word(ptr %base, i64 %n) alwaysinline {
+  %at = getelementptr ptr, ptr %base, i64 %n
+  %value = load ptr, ptr %at
+  ret ptr %value
+}
+
+; Calls the API function in a slot, on a record of (size, extension, %first, %a, %b, %out).
+define internal {ptr, ptr} @api(ptr %frame, i64 %slot, ptr %first, ptr %a, ptr %b) alwaysinline {
+  %api = call ptr @word(ptr %frame, i64 2)
+  %function = call ptr @word(ptr %api, i64 %slot)
+  %v1 = insertvalue [6 x ptr] zeroinitializer, ptr inttoptr (i64 48 to ptr), 0
+  %v2 = insertvalue [6 x ptr] %v1, ptr %first, 2
+  %v3 = insertvalue [6 x ptr] %v2, ptr %a, 3
+  %v4 = insertvalue [6 x ptr] %v3, ptr %b, 4
+  %record = alloca [6 x ptr]
+  store [6 x ptr] %v4, ptr %record
+  %error = call ptr %function(ptr %record)
+  %out = call ptr @word(ptr %record, i64 5)
+  %r1 = insertvalue {ptr, ptr} poison, ptr %error, 0
+  %r2 = insertvalue {ptr, ptr} %r1, ptr %out, 1
+  ret {ptr, ptr} %r2
+}
+
+; For calls that we can do without: says whether it worked, and destroys the error if not.
+define internal i1 @try(ptr %frame, i64 %slot, ptr %a, ptr %b) {
+  %context = call ptr @word(ptr %frame, i64 3)
+  %result = call {ptr, ptr} @api(ptr %frame, i64 %slot, ptr %context, ptr %a, ptr %b)
+  %error = extractvalue {ptr, ptr} %result, 0
+  %worked = icmp eq ptr %error, null
+  br i1 %worked, label %exit, label %destroy
+destroy:
+  call {ptr, ptr} @api(ptr %frame, i64 8, ptr %error, ptr null, ptr null)
+  br label %exit
+exit:
+  ret i1 %worked
+}
+
+; ---- Arenas. One for each call in flight, kept for the next call, whose kernel may be any. ----
+
+define internal ptr @take_arena(i64 %bytes) {
+entry:
+  br label %search
+search:
+  %n = phi i64 [0, %entry], [%wrapped, %busy]
+  %arena = getelementptr %Arena, ptr @arenas, i64 %n
+  %was = atomicrmw xchg ptr %arena, i64 1 acquire
+  %ours = icmp eq i64 %was, 0
+  br i1 %ours, label %check, label %busy
+busy:
+  %next = add i64 %n, 1
+  %wrapped = and i64 %next, 255
+  br label %search
+check:
+  %memory.at = getelementptr %Arena, ptr %arena, i32 0, i32 1
+  %size.at = getelementptr %Arena, ptr %arena, i32 0, i32 2
+  %size = load i64, ptr %size.at
+  %enough = icmp uge i64 %size, %bytes
+  br i1 %enough, label %exit, label %grow
+grow:
+  %old = load ptr, ptr %memory.at
+  call void @free(ptr %old)
+  %padded = add i64 %bytes, 2097151
+  %pages = and i64 %padded, -2097152
+  %status = call i32 @posix_memalign(ptr %memory.at, i64 2097152, i64 %pages)
+  %granted = icmp eq i32 %status, 0
+  br i1 %granted, label %advise, label %refused
+advise:
+  store i64 %pages, ptr %size.at
+  %new = load ptr, ptr %memory.at
+  call i32 @madvise(ptr %new, i64 %pages, i32 14) ; MADV_HUGEPAGE; other systems refuse it
+  br label %exit
+refused:
+  store ptr null, ptr %memory.at
+  store i64 0, ptr %size.at
+  store atomic i64 0, ptr %arena release, align 8
+  ret ptr null
+exit:
+  ret ptr %arena
+}
+
+; ---- Teams. Threads take tickets, and wait for work and never for each other, so the caller ----
+; ---- can finish alone when XLA's pool is busy.                                              ----
+
+define internal void @run_tasks(ptr %task, ptr %record, i64 %first, i64 %stop, ptr %scratch) {
+entry:
+  br label %next
+next:
+  %n = phi i64 [%first, %entry], [%after, %next]
+  call void %task(ptr %record, i64 %n, ptr %scratch)
+  %after = add i64 %n, 1
+  %more = icmp ult i64 %after, %stop
+  br i1 %more, label %next, label %exit
+exit:
+  ret void
+}
+
+; Says whether there was a ticket. The job's task cannot change while one is out.
+define internal i1 @take_ticket(ptr %job, ptr %scratch) {
+  %left = load atomic i64, ptr %job monotonic, align 8
+  %any = icmp ne i64 %left, 0
+  br i1 %any, label %claim, label %exit
+claim:
+  %fewer = sub i64 %left, 1
+  %claimed = cmpxchg ptr %job, i64 %left, i64 %fewer acquire monotonic
+  %won = extractvalue {i64, i1} %claimed, 1
+  br i1 %won, label %run, label %exit
+run:
+  %phase.at = getelementptr %Job, ptr %job, i32 0, i32 6
+  %phase = load {ptr, ptr, i64, i64, i64}, ptr %phase.at
+  %task = extractvalue {ptr, ptr, i64, i64, i64} %phase, 0
+  %record = extractvalue {ptr, ptr, i64, i64, i64} %phase, 1
+  %count = extractvalue {ptr, ptr, i64, i64, i64} %phase, 2
+  %grain = extractvalue {ptr, ptr, i64, i64, i64} %phase, 3
+  %tickets = extractvalue {ptr, ptr, i64, i64, i64} %phase, 4
+  %ticket = sub i64 %tickets, %left
+  %first = mul i64 %ticket, %grain
+  %end = add i64 %first, %grain
+  %stop = call i64 @llvm.umin(i64 %end, i64 %count)
+  call void @run_tasks(ptr %task, ptr %record, i64 %first, i64 %stop, ptr %scratch)
+  %done = getelementptr %Job, ptr %job, i32 0, i32 2
+  atomicrmw add ptr %done, i64 1 release
+  br label %exit
+exit:
+  ret i1 %any
+}
+
+; A helper may start after the call has returned, so the job is on the heap, and counted.
+define internal void @leave(ptr %job) {
+  %users = getelementptr %Job, ptr %job, i32 0, i32 4
+  %before = atomicrmw sub ptr %users, i64 1 acq_rel
+  %last = icmp eq i64 %before, 1
+  %garbage = select i1 %last, ptr %job, ptr null
+  call void @free(ptr %garbage)
+  ret void
+}
+
+define internal void @pause(i64 %spins) alwaysinline {
+  %phase = and i64 %spins, 4095
+  %patient = icmp ne i64 %phase, 4095
+  br i1 %patient, label %exit, label %yield
+yield:
+  call i32 @sched_yield()
+  br label %exit
+exit:
+  ret void
+}
+
+; Stays between the sweeps of a time loop, and goes when the call ends or leaves it idle.
+define internal void @help(ptr %helper) {
+entry:
+  %job = call ptr @word(ptr %helper, i64 0)
+  %scratch = call ptr @word(ptr %helper, i64 1)
+  %finished.at = getelementptr %Job, ptr %job, i32 0, i32 5
+  br label %poll
+poll:
+  %idle = phi i64 [0, %entry], [0, %poll], [%longer, %wait]
+  %worked = call i1 @take_ticket(ptr %job, ptr %scratch)
+  br i1 %worked, label %poll, label %check
+check:
+  %finished = load atomic i64, ptr %finished.at monotonic, align 8
+  %over = icmp ne i64 %finished, 0
+  %bored = icmp ugt i64 %idle, 200000
+  %going = or i1 %over, %bored
+  br i1 %going, label %exit, label %wait
+wait:
+  call void @pause(i64 %idle)
+  %longer = add i64 %idle, 1
+  br label %poll
+exit:
+  %scheduled = getelementptr %Helper, ptr %helper, i32 0, i32 2
+  store atomic i64 0, ptr %scheduled release, align 8
+  call void @leave(ptr %job)
+  ret void
+}
+
+; Schedules each helper below %wanted that is not already at work.
+define internal void @recruit(ptr %frame, ptr %job, ptr %scratch, i64 %stride, i64 %wanted) {
+entry:
+  %users = getelementptr %Job, ptr %job, i32 0, i32 4
+  br label %next
+next:
+  %last = phi i64 [0, %entry], [%n, %check], [%n, %schedule], [%n, %undo]
+  %n = add i64 %last, 1
+  %more = icmp ult i64 %n, %wanted
+  br i1 %more, label %check, label %exit
+check:
+  %helper = getelementptr %Job, ptr %job, i32 0, i32 11, i64 %n
+  %scheduled = getelementptr %Helper, ptr %helper, i32 0, i32 2
+  %was = load atomic i64, ptr %scheduled acquire, align 8
+  %absent = icmp eq i64 %was, 0
+  br i1 %absent, label %schedule, label %next
+schedule:
+  %offset = mul i64 %n, %stride
+  %own = getelementptr i8, ptr %scratch, i64 %offset
+  %h1 = insertvalue %Helper {ptr null, ptr null, i64 1}, ptr %job, 0
+  %h2 = insertvalue %Helper %h1, ptr %own, 1
+  store %Helper %h2, ptr %helper
+  atomicrmw add ptr %users, i64 1 monotonic
+  %accepted = call i1 @try(ptr %frame, i64 17, ptr @help, ptr %helper)
+  br i1 %accepted, label %next, label %undo
+undo:
+  atomicrmw sub ptr %users, i64 1 monotonic
+  br label %next
+exit:
+  ret void
+}
+
+; Makes the job on first use. Without a pool or memory for it, the team is the caller alone.
+define internal void @form(ptr %team, ptr %frame) {
+  %pool.at = alloca i64
+  store i64 1, ptr %pool.at
+  call i1 @try(ptr %frame, i64 18, ptr %pool.at, ptr null)
+  %pool = load i64, ptr %pool.at
+  %threads.at = getelementptr %Team, ptr %team, i32 0, i32 5
+  %planned = load i64, ptr %threads.at
+  %threads = call i64 @llvm.umin(i64 %pool, i64 %planned)
+  %end = getelementptr %Job, ptr null, i32 0, i32 11, i64 %threads
+  %bytes = ptrtoint ptr %end to i64
+  %job = call ptr @calloc(i64 1, i64 %bytes)
+  %failed = icmp eq ptr %job, null
+  %members = select i1 %failed, i64 1, i64 %threads
+  store i64 %members, ptr %threads.at
+  br i1 %failed, label %exit, label %keep
+keep:
+  %job.at = getelementptr %Team, ptr %team, i32 0, i32 2
+  store ptr %job, ptr %job.at
+  %users = getelementptr %Job, ptr %job, i32 0, i32 4
+  store i64 1, ptr %users
+  br label %exit
+exit:
+  ret void
+}
+
+; Runs tasks 0..%count-1, each thread taking %grain in a row, and returns when all are done.
+define internal void @parallel(ptr %team, ptr %task, ptr %record, i64 %count, i64 %grain) {
+entry:
+  %frame = call ptr @word(ptr %team, i64 1)
+  %scratch = call ptr @word(ptr %team, i64 3)
+  %several = icmp ugt i64 %count, %grain
+  br i1 %several, label %gather, label %alone
+gather:
+  %existing = call ptr @word(ptr %team, i64 2)
+  %new = icmp eq ptr %existing, null
+  br i1 %new, label %form, label %count_heads
+form:
+  call void @form(ptr %team, ptr %frame)
+  br label %count_heads
+count_heads:
+  %members = load %Team, ptr %team
+  %job = extractvalue %Team %members, 2
+  %stride = extractvalue %Team %members, 4
+  %threads = extractvalue %Team %members, 5
+  %shared = icmp ugt i64 %threads, 1
+  br i1 %shared, label %publish, label %alone
+alone:
+  call void @run_tasks(ptr %task, ptr %record, i64 0, i64 %count, ptr %scratch)
+  ret void
+publish:
+  %highest = sub i64 %count, 1
+  %full = udiv i64 %highest, %grain
+  %tickets = add i64 %full, 1
+  %p1 = insertvalue {ptr, ptr, i64, i64, i64} poison, ptr %task, 0
+  %p2 = insertvalue {ptr, ptr, i64, i64, i64} %p1, ptr %record, 1
+  %p3 = insertvalue {ptr, ptr, i64, i64, i64} %p2, i64 %count, 2
+  %p4 = insertvalue {ptr, ptr, i64, i64, i64} %p3, i64 %grain, 3
+  %p5 = insertvalue {ptr, ptr, i64, i64, i64} %p4, i64 %tickets, 4
+  %phase = getelementptr %Job, ptr %job, i32 0, i32 6
+  store {ptr, ptr, i64, i64, i64} %p5, ptr %phase
+  %done.at = getelementptr %Job, ptr %job, i32 0, i32 2
+  store atomic i64 0, ptr %done.at monotonic, align 8
+  store atomic i64 %tickets, ptr %job release, align 8
+  %wanted = call i64 @llvm.umin(i64 %threads, i64 %tickets)
+  call void @recruit(ptr %frame, ptr %job, ptr %scratch, i64 %stride, i64 %wanted)
+  br label %work
+work:
+  %worked = call i1 @take_ticket(ptr %job, ptr %scratch)
+  br i1 %worked, label %work, label %await
+await:
+  %spins = phi i64 [0, %work], [%spun, %await]
+  call void @pause(i64 %spins)
+  %spun = add i64 %spins, 1
+  %done = load atomic i64, ptr %done.at acquire, align 8
+  %all = icmp eq i64 %done, %tickets
+  br i1 %all, label %exit, label %await
+exit:
+  ret void
+}
+
+; ---- The handler. ----
+
+; Copies the data pointers of the frame's list of buffers whose length is at %word.
+define internal void @list_buffers(ptr %frame, i64 %word, ptr %to) {
+entry:
+  %list = getelementptr i64, ptr %frame, i64 %word
+  %count = load i64, ptr %list
+  %buffers = call ptr @word(ptr %list, i64 2)
+  br label %test
+test:
+  %n = phi i64 [0, %entry], [%next, %copy]
+  %more = icmp ult i64 %n, %count
+  br i1 %more, label %copy, label %exit
+copy:
+  %buffer = call ptr @word(ptr %buffers, i64 %n)
+  %data = call ptr @word(ptr %buffer, i64 3)
+  %slot = getelementptr ptr, ptr %to, i64 %n
+  store ptr %data, ptr %slot
+  %next = add i64 %n, 1
+  br label %test
+exit:
+  ret void
+}
+
+define void @forget(ptr %state) {
+  ret void
+}
+
+define ptr @execute(ptr %frame) {
+entry:
+  %team = alloca %Team
+  %unused = alloca %Arena
+  %extension = call ptr @word(ptr %frame, i64 1)
+  %is_call = icmp eq ptr %extension, null
+  br i1 %is_call, label %find, label %greet
+greet:
+  %handshake = load ptr, ptr @handshake
+  %answer = call ptr %handshake(ptr %frame)
+  ret ptr %answer
+find:
+  %context = call ptr @word(ptr %frame, i64 3)
+  %state = call {ptr, ptr} @api(ptr %frame, i64 14, ptr %context, ptr null, ptr @state_type)
+  %error = extractvalue {ptr, ptr} %state, 0
+  %found = icmp eq ptr %error, null
+  br i1 %found, label %measure, label %lost
+lost:
+  ret ptr %error
+measure:
+  %descriptor.at = extractvalue {ptr, ptr} %state, 1
+  %descriptor = load %Descriptor, ptr %descriptor.at
+  %kernel = extractvalue %Descriptor %descriptor, 0
+  %arrays = extractvalue %Descriptor %descriptor, 1
+  %stride = extractvalue %Descriptor %descriptor, 2
+  %threads = extractvalue %Descriptor %descriptor, 3
+  %rings = mul i64 %stride, %threads
+  %bytes = add i64 %arrays, %rings
+  store %Arena zeroinitializer, ptr %unused
+  %needed = icmp ne i64 %bytes, 0
+  br i1 %needed, label %allocate, label %run
+allocate:
+  %taken = call ptr @take_arena(i64 %bytes)
+  %refused = icmp eq ptr %taken, null
+  br i1 %refused, label %exhausted, label %run
+exhausted:
+  %made = call {ptr, ptr} @api(ptr %frame, i64 6, ptr @no_memory, ptr inttoptr (i64 8 to ptr), ptr null)
+  %failure = extractvalue {ptr, ptr} %made, 0
+  ret ptr %failure
+run:
+  %arena = phi ptr [%unused, %measure], [%taken, %allocate]
+  %memory = call ptr @word(ptr %arena, i64 1)
+  %scratch = getelementptr i8, ptr %memory, i64 %arrays
+  %inputs.at = getelementptr i64, ptr %frame, i64 7
+  %inputs = load i64, ptr %inputs.at
+  %outputs.at = getelementptr i64, ptr %frame, i64 12
+  %outputs = load i64, ptr %outputs.at
+  %count = add i64 %inputs, %outputs
+  %buffers = alloca ptr, i64 %count
+  %results = getelementptr ptr, ptr %buffers, i64 %inputs
+  call void @list_buffers(ptr %frame, i64 7, ptr %buffers)
+  call void @list_buffers(ptr %frame, i64 12, ptr %results)
+  %t1 = insertvalue %Team {ptr @parallel, ptr null, ptr null, ptr null, i64 0, i64 0}, ptr %frame, 1
+  %t2 = insertvalue %Team %t1, ptr %scratch, 3
+  %t3 = insertvalue %Team %t2, i64 %stride, 4
+  %t4 = insertvalue %Team %t3, i64 %threads, 5
+  store %Team %t4, ptr %team
+  call void %kernel(ptr %buffers, ptr %memory, ptr %team)
+  store atomic i64 0, ptr %arena release, align 8
+  %job = call ptr @word(ptr %team, i64 2)
+  %alone = icmp eq ptr %job, null
+  br i1 %alone, label %exit, label %dismiss
+dismiss:
+  %finished = getelementptr %Job, ptr %job, i32 0, i32 5
+  store atomic i64 1, ptr %finished monotonic, align 8
+  call void @leave(ptr %job)
+  br label %exit
+exit:
+  ret ptr null
+}

@@ -1,0 +1,103 @@
+"""LLVM and this computer: compiling text to objects, and linking them into the process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+_library_names = (f"library{number}" for number in itertools.count())  # ORC takes no name twice
+_libraries: list[Any] = []  # code is unmapped when its tracker is collected
+
+
+@dataclass(frozen=True)
+class Processor:
+    triple: str
+    name: str
+    features: str = ""
+
+    @property
+    def vector_bytes(self) -> int:
+        """NEON's registers are half the size, but a pair of them keeps its pipelines full."""
+        return 64 if "+avx512f" in self.features.split(",") else 32
+
+
+@functools.cache
+def host() -> Processor:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:
+        features = ""
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def llvm_version() -> str:
+    return ".".join(map(str, llvm.llvm_version_info))
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cache_sizes() -> dict[int, int]:
+    """Bytes by level, as far as the system tells."""
+    sizes = {}
+    for folder in sorted(Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")):
+        try:
+            level, size = ((folder / name).read_text().strip() for name in ("level", "size"))
+            sizes[int(level)] = int(size.rstrip("KM")) << (20 if size.endswith("M") else 10)
+        except (OSError, ValueError):
+            continue
+    return sizes
+
+
+@functools.cache
+def _target_machine(processor: Processor) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(processor.triple).create_target_machine(
+        cpu=processor.name, features=processor.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _optimized(text: str, machine: Any) -> Any:
+    """The loops are as we want them, so LLVM neither vectorizes nor unrolls."""
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def compile_object(text: str) -> bytes:
+    machine = _target_machine(host())
+    return bytes(machine.emit_object(_optimized(text, machine)))
+
+
+def compile_assembly(text: str, processor: Processor) -> str:
+    machine = _target_machine(processor)
+    return str(machine.emit_assembly(_optimized(text, machine)))
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(suppress_errors=True)
+
+
+def link(image: bytes, *symbols: str) -> list[int]:
+    """Load an object for good, and give the addresses of these symbols."""
+    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    _libraries.append(library := builder.link(_linker(), next(_library_names)))
+    return [library[symbol] for symbol in symbols]

@@ -1,0 +1,112 @@
+"""Replacing the regions of an MLIR function with calls to our kernels."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from stridewise import frontend, pipeline
+from stridewise.backend import stablehlo
+from stridewise.errors import Error, UnsupportedError
+from stridewise.ir import Op, ops
+from stridewise.passes.partition import Partition, Region
+
+_compiling = threading.RLock()  # interned expressions and LLVM are each for one thread at a time
+
+
+def partition(
+    function: Any, callees: Mapping[str, Any], file: str, *, fallback: bool, local: bool = True
+) -> tuple[frontend.Program, Partition]:
+    """Lay a function open, in place, and divide it. Not `local` means that XLA may shard it."""
+    frontend.inline_all(function, callees, file)
+    frontend.forward_invariants(function)
+    program = frontend.read(function, callees, file)
+    found = Partition(
+        program.function,
+        lambda op: op.origin.outermost,
+        _may_enter,
+        everything=not fallback,
+        local=local,
+    )
+    if not fallback:
+        _refuse_leftovers(program, found, local)
+    return program, found
+
+
+def _may_enter(op: Op) -> bool:
+    """Loops and branches, and a `shard_map` in which each device has all of its arrays to itself."""
+    if op.kind is not ops.opaque:
+        return op.kind in (ops.while_, ops.case) and not op.origin.calls
+    if op["name"] == "sdy.manual_computation":
+        return frontend.is_fully_manual(op.origin.op)
+    return op["name"] in ("stablehlo.while", "stablehlo.case")
+
+
+def _refuse_leftovers(program: frontend.Program, found: Partition, local: bool) -> None:
+    def is_ours(op: Op) -> bool:
+        return bool(op.origin.name.endswith("@stridewise") or (op.regions and _may_enter(op)))
+
+    left = [(left.op, left.reason) for left in found.left if not is_ours(left.op)]
+    if not local:
+        sharded = "XLA shards this program automatically; use `shard_map`"
+        left += [
+            (op, sharded)
+            for op in program.function.ops
+            if op.kind not in (ops.opaque, ops.constant)
+        ]
+    for op, reason in left:
+        raise UnsupportedError(
+            f"{op.origin.place}: {op.origin.name} cannot run as our code: {reason}. With fallback=True, XLA runs it."
+        )
+
+
+def compile_function(
+    function: Any, callees: Mapping[str, Any], file: str, *, fallback: bool, local: bool = True
+) -> None:
+    with _compiling:
+        program, found = partition(function, callees, file, fallback=fallback, local=local)
+        handles = dict(program.handles)
+        for region in found.regions:
+            if key := _load(region, fallback):
+                _replace(region, key, program, handles)
+        for op in reversed(list(frontend.nested_ops(function))):
+            if len(op.results) and stablehlo.is_unused(op) and frontend.is_pure(op, callees):
+                op.erase()
+
+
+def _load(region: Region, fallback: bool) -> str | None:
+    from stridewise.runtime import bridge  # brings in JAX, which dividing a program does not need
+
+    target = pipeline.host_target()
+    try:
+        key = pipeline.kernel_key(region.function, target)
+        bridge.load_kernel(key, lambda: pipeline.llvm(region.function, target))
+    except Exception as fault:
+        place = region.function.ops[-1].origin.place
+        message = f"{place}: a fault in Stridewise's compiler ({fault!r}); please report it, with this program"
+        if not fallback:
+            raise Error(message) from fault
+        warnings.warn(f"{message}. XLA runs this part instead.", RuntimeWarning, stacklevel=2)
+        return None
+    return key
+
+
+def _replace(region: Region, key: str, program: frontend.Program, handles: dict[Any, Any]) -> None:
+    from stridewise.runtime import bridge
+
+    before = region.before.origin.outermost if region.before else program.terminators[region.block]
+    with ir.InsertionPoint(before), region.function.ops[-1].origin.outermost.location:
+        old = [handles[value] for value in region.outputs]
+        call = stablehlo.custom_call(
+            bridge.TARGET,
+            [handles[v] for v in region.inputs],
+            [v.type for v in old],
+            {bridge.KEY_ATTRIBUTE: key},
+        )
+    for value, replaced, result in zip(region.outputs, old, call.results, strict=True):
+        stablehlo.replace_later_uses(replaced, result, call)
+        handles[value] = result
