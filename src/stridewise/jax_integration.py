@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,12 +22,21 @@ from jaxlib import xla_client
 from jaxlib.mlir import ir
 
 from stridewise import frontend, splice
-from stridewise.errors import InputError, UnsupportedError
+from stridewise.errors import Error, InputError, UnsupportedError
 from stridewise.ir import NDArray
 
 _MARKS = {True: "stridewise.", False: "stridewise.only."}  # by `fallback`
 _plain_jit = mlir._lowerings[jit_p]
 _inside = contextvars.ContextVar("inside", default=False)  # only the outermost mark compiles
+
+
+class Recipe(NamedTuple):
+    function: Callable[..., Any]
+    fallback: bool
+    static: dict[str, Any]  # `static_argnums` and `static_argnames`
+
+
+_recipes: weakref.WeakKeyDictionary[Any, Recipe] = weakref.WeakKeyDictionary()
 
 
 def jit(fun: Callable[..., Any] | None = None, /, *, fallback: bool = True, **options: Any) -> Any:
@@ -44,12 +54,20 @@ def jit(fun: Callable[..., Any] | None = None, /, *, fallback: bool = True, **op
         ".", "_"
     )
     # The outer jit dispatches and donates. The inner one is the equation that we look for.
-    inner = jax.jit(
-        marked, **{key: value for key, value in options.items() if key.startswith("static_")}
-    )
-    return jax.jit(
-        functools.wraps(fun, updated=())(lambda *args, **kwargs: inner(*args, **kwargs)), **options
-    )
+    static = {key: value for key, value in options.items() if key.startswith("static_")}
+    inner = jax.jit(marked, **static)
+    outer = functools.wraps(fun, updated=())(lambda *args, **kwargs: inner(*args, **kwargs))
+    jitted = jax.jit(outer, **options)
+    _recipes[jitted] = Recipe(fun, bool(fallback), static)
+    return jitted
+
+
+def recipe_of(fun: Callable[..., Any]) -> Recipe:
+    """What `jit` made this function from; for any other function, the function itself."""
+    if not callable(fun):
+        raise InputError(f"expected a function, not {type(fun).__name__}")
+    known = isinstance(fun, jax.stages.Wrapped) and fun in _recipes
+    return _recipes[fun] if known else Recipe(fun, True, {})
 
 
 def _lower_jit(context: Any, *args: Any, name: str, **params: Any) -> Any:
@@ -100,7 +118,7 @@ class Executable:
 
     def __init__(self, module: Any, name: str) -> None:
         client = backend.get_backend("cpu")
-        self._device = client.local_devices()[0]
+        self._name, self._device = name, client.local_devices()[0]
         if "lapack_" in (text := str(module)):
             jax.numpy.linalg.cholesky(np.ones((1, 1)))  # JAX loads LAPACK on first use
         try:
@@ -108,13 +126,18 @@ class Executable:
                 text, xla_client.DeviceList((self._device,)), backend.get_compile_options(1, 1)
             )
         except jax.errors.JaxRuntimeError as error:
-            raise InputError(
-                f"{name}: XLA cannot compile it: {str(error).splitlines()[0][:300]}"
-            ) from None
+            raise InputError(f"{name}: XLA cannot compile it: {_first_line(error)}") from None
 
     def place(self, arrays: Sequence[NDArray]) -> list[Any]:
         with jax.enable_x64(True):
             return [jax.device_put(array, self._device) for array in arrays]
 
     def __call__(self, placed: Sequence[Any]) -> list[Any]:
-        return list(jax.block_until_ready(self._loaded.execute(placed)))
+        try:
+            return list(jax.block_until_ready(self._loaded.execute(placed)))
+        except jax.errors.JaxRuntimeError as error:
+            raise Error(f"{self._name}: running it failed: {_first_line(error)}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:300]

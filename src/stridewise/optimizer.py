@@ -12,6 +12,7 @@ from jaxlib.mlir import ir
 from stridewise import frontend
 from stridewise.backend import stablehlo
 from stridewise.errors import InputError
+from stridewise.exclusion import exclusive
 from stridewise.ir import OpKind, ops
 from stridewise.passes.slicing import Decision, decide
 
@@ -39,7 +40,7 @@ class Optimizer:
     def run(self, passes: Sequence[str], after: Callable[[str], None] = lambda _: None) -> None:
         if unknown := [name for name in passes if name not in PASSES]:
             raise InputError(f"there is no pass {unknown[0]!r}; the passes are {', '.join(PASSES)}")
-        with self.module.context, ir.Location.unknown():
+        with exclusive(), self.module.context, ir.Location.unknown():
             for name in passes:
                 PASSES[name](self)
                 after(name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,29 +11,25 @@ from jaxlib.mlir import ir
 from stridewise import frontend, pipeline
 from stridewise.backend import stablehlo
 from stridewise.errors import Error, UnsupportedError
+from stridewise.exclusion import exclusive
 from stridewise.ir import Op, ops
 from stridewise.passes.partition import Partition, Region
 
-_compiling = threading.RLock()  # interned expressions and LLVM are each for one thread at a time
-
 
 def partition(
-    function: Any, callees: Mapping[str, Any], file: str, *, fallback: bool, local: bool = True
+    function: Any, callees: Mapping[str, Any], file: str, *, everything: bool, local: bool = True
 ) -> tuple[frontend.Program, Partition]:
     """Lay a function open, in place, and divide it. Not `local` means that XLA may shard it."""
     frontend.inline_all(function, callees, file)
     frontend.forward_invariants(function)
     program = frontend.read(function, callees, file)
-    found = Partition(
+    return program, Partition(
         program.function,
         lambda op: op.origin.outermost,
         _may_enter,
-        everything=not fallback,
+        everything=everything,
         local=local,
     )
-    if not fallback:
-        _refuse_leftovers(program, found, local)
-    return program, found
 
 
 def _may_enter(op: Op) -> bool:
@@ -67,8 +62,10 @@ def _refuse_leftovers(program: frontend.Program, found: Partition, local: bool) 
 def compile_function(
     function: Any, callees: Mapping[str, Any], file: str, *, fallback: bool, local: bool = True
 ) -> None:
-    with _compiling:
-        program, found = partition(function, callees, file, fallback=fallback, local=local)
+    with exclusive():
+        program, found = partition(function, callees, file, everything=not fallback, local=local)
+        if not fallback:
+            _refuse_leftovers(program, found, local)
         handles = dict(program.handles)
         for region in found.regions:
             if key := _load(region, fallback):

@@ -10,25 +10,34 @@ from stridewise.frontend.calls import (
     nested_ops,
 )
 from stridewise.frontend.origin import Origin
-from stridewise.frontend.source import LARGEST_SOURCE, functions, is_public, parse_module
+from stridewise.frontend.source import (
+    LARGEST_SOURCE,
+    function_named,
+    functions,
+    is_public,
+    parse_module,
+    too_large,
+)
 from stridewise.frontend.stablehlo import Program, inline_all, read
 from stridewise.frontend.translations import type_of
 
 __all__ = [
+    "LARGEST_SOURCE",
+    "Origin",
+    "Program",
     "callee_of",
     "forward_invariants",
+    "function_named",
+    "functions",
+    "inline_all",
     "inline_call",
     "is_fully_manual",
+    "is_public",
     "is_pure",
     "mentioned_symbols",
     "nested_ops",
-    "Origin",
-    "LARGEST_SOURCE",
-    "functions",
-    "is_public",
     "parse_module",
-    "Program",
-    "inline_all",
     "read",
+    "too_large",
     "type_of",
 ]

@@ -11,7 +11,6 @@ from jaxlib.mlir import ir
 from stridewise.frontend.origin import has_place
 from stridewise.frontend.translations import TRANSLATIONS
 
-
 _SYMBOL = re.compile(r'@(?:"([^"]*)"|([\w$.]+))')
 
 

@@ -42,7 +42,7 @@ def parse_module(source: str | bytes, name: str) -> Any:
     if not isinstance(source, str | bytes):
         raise InputError(f"expected StableHLO as str or bytes, not {type(source).__name__}")
     if len(source) > LARGEST_SOURCE:
-        raise InputError(f"{name}: larger than the limit of {LARGEST_SOURCE >> 20} MiB")
+        raise too_large(name)
     if isinstance(source, bytes) and source.startswith(_BYTECODE):
         module = _parse_bytecode(source, name)
     else:
@@ -52,10 +52,24 @@ def parse_module(source: str | bytes, name: str) -> Any:
     return module
 
 
+def too_large(name: str) -> InputError:
+    return InputError(f"{name}: larger than the limit of {LARGEST_SOURCE >> 20} MiB")
+
+
 def functions(module: Any) -> dict[str, Any]:
     """The functions that have a body, by name."""
     found = (op.operation for op in module.body if op.operation.name == "func.func")
     return {op.attributes["sym_name"].value: op for op in found if len(op.regions[0].blocks)}
+
+
+def function_named(module: Any, name: str | None, file: str) -> Any:
+    """With no name: `main`, or else the only public function."""
+    found = functions(module)
+    public = [other for other, function in found.items() if is_public(function)]
+    name = name or (public[0] if len(public) == 1 and "main" not in found else "main")
+    if name not in found:
+        raise InputError(f"{file}: there is no function {name!r}; it has {', '.join(found)}")
+    return found[name]
 
 
 def is_public(function: Any) -> bool:

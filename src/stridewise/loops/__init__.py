@@ -5,4 +5,4 @@ from stridewise.loops.plan import Plan
 from stridewise.loops.planner import plan_function
 from stridewise.loops.target import Target
 
-__all__ = ["Nests", "lower", "Plan", "plan_function", "Target"]
+__all__ = ["Nests", "Plan", "Target", "lower", "plan_function"]

@@ -5,26 +5,13 @@ from __future__ import annotations
 from stridewise.index import Expr
 from stridewise.loops.plan import Pass, Plan, Sweep
 from stridewise.loops.target import Target
-from stridewise.loops.terms import Array
 
 MOST_OPERATIONS = 6000  # in the code of one pass, to bound the time that compiling takes
 OPERATIONS_A_BYTE = 40  # with more than this many for each byte moved, memory is not the limit
 
 
 def _traffic(plan: Plan) -> int:
-    """The bytes that its sweeps move."""
-    moved = 0
-    for sweep in (step for step in plan.steps if isinstance(step, Sweep)):
-        touched: dict[Array, int] = {}
-        for stage in sweep.stages:
-            for array in (a.source for a in stage.accesses if isinstance(a.source, Array)):
-                touched[array] = min(
-                    array.nbytes,
-                    touched.get(array, 0) + stage.volume * stage.cost * array.dtype.itemsize,
-                )
-            moved += stage.volume * stage.dtype.itemsize * bool(stage.store)
-        moved += sum(touched.values())
-    return moved
+    return sum(step.traffic for step in plan.steps if isinstance(step, Sweep))
 
 
 def depths(body: Plan, in_place: set[int], trips: Expr, target: Target) -> list[int]:

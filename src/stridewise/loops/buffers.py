@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from stridewise import index as ix
-from stridewise.ir import I64, INDEX, U8, Block, Buffer, Rewriter, Value, ops, remove_dead
+from stridewise.ir import INDEX, U8, Block, Buffer, Rewriter, Value, ops, remove_dead
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.nests import SweepEmitter
 from stridewise.loops.plan import LARGEST_LOCAL, Branch, Loop, Pass, Plan, Sweep

@@ -65,7 +65,7 @@ class Frame:
 
     @contextlib.contextmanager
     def loop(self, start: Expr, stop: Expr, step: int = 1) -> Iterator[Expr]:
-        if 0 < (stop - start).lo and (stop - start).hi <= step:
+        if (stop - start).lo > 0 and (stop - start).hi <= step:
             yield start
             return
         with self.builder.loop(

@@ -31,7 +31,7 @@ def memory_order(terms: list[Term], shape: Shape) -> list[int]:
         if isinstance(term, Read):
             offset = ix.total(zip(term.exprs, ix.row_major(term.detail.shape), strict=True))
             gains = {k: gain for k in axes if (gain := _gain(offset, ix.axis_name(k)))}
-            known = iter(sorted(gains, key=lambda k: -gains[k]))  # noqa: B023
+            known = iter(sorted(gains, key=lambda k: -gains[k]))
             order = [next(known) if k in gains else k for k in axes]
             rank = (math.prod(shape[k] for k in gains), len(gains), order == axes)
             if rank > best_rank:

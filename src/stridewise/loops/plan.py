@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -87,6 +88,11 @@ class Stage(Source):
         return 1 + operations(self.body)
 
     @property
+    def visits(self) -> int:
+        """How often each of its reads is made."""
+        return self.volume * (self.body.count.hi if isinstance(self.body, Fold) else 1)
+
+    @property
     def is_update(self) -> bool:
         return bool(self.store and self.store.base)
 
@@ -165,6 +171,17 @@ class Sweep:
     @property
     def work(self) -> int:
         return sum(stage.volume * stage.cost for stage in self.stages)
+
+    @property
+    def traffic(self) -> int:
+        """Roughly the bytes that it moves to and from memory."""
+        touched: Counter[Source] = Counter()
+        for stage in self.stages:
+            for access in stage.accesses:
+                if isinstance(access.source, Array):
+                    touched[access.source] += stage.visits
+        read = sum(min(array.size, n) * array.dtype.itemsize for array, n in touched.items())
+        return read + sum(s.volume * s.dtype.itemsize for s in self.stages if s.store)
 
     @property
     def counts(self) -> Shape:

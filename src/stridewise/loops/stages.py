@@ -94,9 +94,8 @@ class _Inliner:
 
     def _add(self, stage: Stage) -> None:
         self.stages.append(stage)
-        repeats = stage.volume * (stage.body.count.hi if isinstance(stage.body, Fold) else 1)
         self._collect(
-            stage, stage.accesses, _Demand(stage.body.depth, repeats, not stage.is_update)
+            stage, stage.accesses, _Demand(stage.body.depth, stage.visits, not stage.is_update)
         )
 
     def _collect(self, stage: Stage, accesses: Iterable[terms.Access], around: _Demand) -> None:

@@ -123,7 +123,7 @@ def _capped(group: list[Stage], target: Target) -> list[list[Stage]]:
             results
             and len(used | streams[best := min(results, key=lambda s: len(streams[s] - used))])
             <= FEW_STREAMS
-        ):  # noqa: B023
+        ):
             results.remove(best)
             part.append(best)
             used |= streams[best]

@@ -69,7 +69,7 @@ def choose_tiles(sweep: Sweep, target: Target) -> None:
         for axis in range(ordered) if threads > 1 else ():
             while tasks() < wanted and shrink(axis, slack * halos[axis]):
                 pass
-    if ordered and 1 < threads and tasks() % threads and tasks() < TASKS_A_THREAD * threads:
+    if ordered and threads > 1 and tasks() % threads and tasks() < TASKS_A_THREAD * threads:
         _balance(tile, extents, halos[0], threads, tasks())
     sweep.tile, sweep.ring_bytes = tuple(tile), kept * plane()
     in_order = math.prod(sweep.counts[ordered:])

@@ -68,7 +68,7 @@ def stretches(
         own = piece.box[name]
         start = own.start + (done - own.start) % width if own.start > done else done
         period = math.lcm(*(period for period, _ in ix.periods(piece.exprs, name)))
-        if periodic := 1 < period and math.lcm(period, width) <= WIDEST:
+        if periodic := period > 1 and math.lcm(period, width) <= WIDEST:
             lanes = math.lcm(period, width)
             stop = own.stop - (own.stop - start) % lanes
         else:

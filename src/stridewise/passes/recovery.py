@@ -14,7 +14,6 @@ from stridewise.ir import (
     BOOL,
     COMPUTABLE,
     Block,
-    DType,
     NDArray,
     Op,
     Tile,
@@ -123,7 +122,7 @@ class Recovery:
     def _is_usable(self, x: Expr) -> bool:
         if self._model_wrapping:
             return True
-        return all(-SAFE_RANGE <= atom.lo and atom.hi <= SAFE_RANGE for atom in ix.atoms_in([x]))
+        return all(atom.lo >= -SAFE_RANGE and atom.hi <= SAFE_RANGE for atom in ix.atoms_in([x]))
 
     def _transfer(self, op: Op, exprs: list[Expr]) -> Expr | None:
         result = transfer(op.kind, op.operands[0].dtype, op.result.dtype, exprs)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Piece, Shape
-from stridewise.ir import BOOL, I32, I64, Block, Value, limits, ops, replaced
+from stridewise.ir import I32, I64, Block, Value, limits, ops, replaced
 from stridewise.passes.combiners import commutative_kind, identity, ignores_old
 from stridewise.passes.materialize import Materializer
 from stridewise.passes.slicing.reads import (
@@ -55,6 +55,16 @@ class Writer:
         self.unique, self.in_place = unique, in_place
 
     def write(self, targets: Sequence[Value], updates: Updates) -> Sequence[Value]:
+        shape = targets[0].shape
+        for axis in range(len(shape) - 1):
+            if offset := ix.rejoined(updates.index[axis : axis + 2], shape[axis : axis + 2]):
+                flat = (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+                index = (*updates.index[:axis], offset, *updates.index[axis + 2 :])
+                written = self.write(
+                    [self.builder.reshape(target, flat) for target in targets],
+                    dataclasses.replace(updates, index=index),
+                )
+                return [self.builder.reshape(target, shape) for target in written]
         updates = self._without_repeats(updates)
         for axis, x in enumerate(updates.index):
             if has_symbols(x):

@@ -1,0 +1,181 @@
+"""The commands. Each imports what it needs when it runs, so that `opt` never waits for JAX."""
+
+import dataclasses
+import enum
+import json
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from stridewise.errors import Error, InputError
+
+app = typer.Typer(
+    help="A compiler for array programs that understands index arithmetic.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+_FILE_HELP = "StableHLO, as text or bytecode; - is standard input."
+File = Annotated[str, typer.Argument(metavar="FILE", help=_FILE_HELP)]
+Inputs = Annotated[
+    list[str] | None, typer.Argument(metavar="[INPUT.npy]...", help="One for each argument.")
+]
+Output = Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="Where to write.")]
+Function = Annotated[
+    str | None, typer.Option(metavar="NAME", help="By default main, or the only public one.")
+]
+Fallback = Annotated[bool, typer.Option(help="Let XLA run what we cannot, or cannot speed up.")]
+
+
+class Stage(enum.StrEnum):
+    IR = "ir"
+    LOOPS = "loops"
+    LLVM = "llvm"
+    ASM = "asm"
+
+
+@app.command()
+def demo(
+    size: Annotated[str, typer.Option(help="Cells, as N or NXxNYxNZ.")] = "120x120x150",
+    steps: Annotated[int, typer.Option(min=0, help="Time steps.")] = 1600,
+    output: Output = "cavity.png",
+) -> None:
+    """Run a lattice Boltzmann cavity, beside jax.jit, and draw the flow."""
+    from stridewise.cli import demo
+
+    demo.run(demo.parse_size(size), steps, output)
+
+
+@app.command()
+def opt(
+    file: File,
+    output: Output = "-",
+    passes: Annotated[
+        str, typer.Option(help="The passes to run, in order.")
+    ] = "gathers,scatters,dead-code",
+    print_after_all: Annotated[
+        bool, typer.Option("--print-after-all", help="Show the module after each pass, on stderr.")
+    ] = False,
+    stats: Annotated[bool, typer.Option("--stats", help="Count the rewrites, on stderr.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Run before and after on XLA, with random inputs.")
+    ] = False,
+) -> None:
+    """Rewrite gathers and scatters with provable indices into slices and slice updates."""
+    from stridewise import frontend
+    from stridewise.cli import files
+    from stridewise.optimizer import Optimizer
+
+    source, name = files.read_program(file)
+    optimizer = Optimizer(frontend.parse_module(source, name), name)
+
+    def show(after: str) -> None:
+        if print_after_all:
+            print(f"// ----- after {after} -----\n{optimizer.text()}", file=sys.stderr)
+
+    optimizer.run(passes.replace(",", " ").split(), show)
+    text = optimizer.text()
+    if verify:
+        from stridewise.comparison import verify_rewrite
+
+        verify_rewrite(source, text, name)
+        print(f"{name}: verified on XLA", file=sys.stderr)
+    for what, count in optimizer.statistics.items() if stats else ():
+        print(f"{count:8} {what}", file=sys.stderr)
+    files.write_text(output, text)
+
+
+@app.command()
+def explain(
+    file: File,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    function: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default, all public ones.")
+    ] = None,
+) -> None:
+    """Say what is proved, fused and left to XLA, and why."""
+    from stridewise.cli import files
+    from stridewise.explanation import explain_module
+
+    found = explain_module(*files.read_program(file), function)
+    text = json.dumps(dataclasses.asdict(found), indent=2) if as_json else str(found)
+    files.write_text("-", text + "\n")
+
+
+@app.command()
+def emit(
+    file: File,
+    stage: Annotated[Stage, typer.Option(help="How far to compile.")] = Stage.IR,
+    output: Output = "-",
+    function: Function = None,
+) -> None:
+    """Print the program at one stage of the compiler."""
+    from stridewise.cli import files, stages
+
+    files.write_text(output, stages.emit(*files.read_program(file), function, stage))
+
+
+@app.command()
+def run(
+    file: File,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="OUT.npz", help="Gets arr_0, arr_1...")
+    ],
+    inputs: Inputs = None,
+    function: Function = None,
+    fallback: Fallback = True,
+) -> None:
+    """Compile a function, run it on arrays from files, and save its results."""
+    import numpy as np
+
+    from stridewise.cli import files
+    from stridewise.executables import Runnable
+
+    arrays = [files.read_array(path) for path in inputs or ()]
+    runnable = Runnable(*files.read_program(file), function, fallback=fallback)
+    results = runnable.executable(runnable.place(arrays, inputs or ()))
+    with files.writing(output) as archive:
+        np.savez(archive, *results)
+
+
+@app.command()
+def bench(
+    file: Annotated[
+        str | None, typer.Argument(metavar="[FILE]", help=f"{_FILE_HELP} By default, the cavity.")
+    ] = None,
+    inputs: Inputs = None,
+    function: Function = None,
+    fallback: Fallback = True,
+) -> None:
+    """Time our code beside XLA's, on random inputs unless some are given."""
+    from stridewise.cli import cavity, files
+    from stridewise.comparison import compare, race
+    from stridewise.executables import Runnable, random_arguments
+
+    if file is None:
+        box = cavity.Cavity(120, 120, 150)
+        print(compare(lambda grid: box.advance(grid, 4), box.at_rest()))
+        return
+    source, name = files.read_program(file)
+    ours, xla = (
+        Runnable(source, name, function, fallback=fallback, ours=side) for side in (True, False)
+    )
+    arrays = [*map(files.read_array, inputs)] if inputs else random_arguments(ours.parameters, 0)
+    placed = ours.place(arrays, inputs or ())
+    print(race(lambda: ours.executable(placed), lambda: xla.executable(placed)))
+
+
+def main() -> None:
+    try:
+        try:
+            app()
+        except MemoryError as error:
+            raise InputError(f"there is not enough memory: {error}") from None
+        except OSError as error:  # of standard output; files are reported by name
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise InputError(f"cannot write the output: {error.strerror}") from None
+    except Error as error:
+        sys.exit(f"stridewise: error: {error}")

@@ -1,0 +1,84 @@
+"""The demo: run the cavity, compare with `jax.jit`, and draw the flow."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+from rich.console import Console
+from rich.progress import track
+
+from stridewise.cli import files
+from stridewise.cli.cavity import LID_VELOCITY, Cavity
+from stridewise.comparison import largest_difference
+from stridewise.errors import InputError
+from stridewise.ir import NDArray
+from stridewise.jax_integration import jit
+
+SMALLEST_SIDE = 6
+STEPS_A_CALL = 80
+STEPS_COMPARED = 4  # XLA would take minutes over the whole run
+
+
+def parse_size(text: str) -> Cavity:
+    if not re.fullmatch(r"[0-9]{1,9}([x,][0-9]{1,9}[x,][0-9]{1,9})?", text):
+        raise InputError(f"--size should be N or NXxNYxNZ, such as 64 or 120x120x150, not {text!r}")
+    sides = [int(side) for side in re.split("[x,]", text)]
+    box = Cavity(*(3 * sides)[:3])
+    if min(sides) < SMALLEST_SIDE:
+        raise InputError(f"--size {text}: each side needs at least {SMALLEST_SIDE} cells")
+    if 4 * math.prod(box.layout) >= 2**31:
+        raise InputError(f"--size {text}: too large, as the cavity indexes its bytes in 32 bits")
+    return box
+
+
+def run(box: Cavity, steps: int, picture: str) -> None:
+    console = Console(stderr=True)
+    print(f"D3Q19 lid-driven cavity, {box.nx} x {box.ny} x {box.nz} cells, {steps} steps")
+    with files.writing(picture) as file:
+        ours, xla = jit(box.advance, fallback=False), jax.jit(box.advance)
+        grid = jax.device_put(box.at_rest())
+        with console.status("compiling"):
+            _timed(ours, grid, 0)
+            _timed(xla, grid, 0)
+        seconds = 0.0
+        for done in track(range(0, steps, STEPS_A_CALL), "stridewise", console=console):
+            grid, took = _timed(ours, grid, min(STEPS_A_CALL, steps - done))
+            seconds += took
+        with console.status(f"{STEPS_COMPARED} more steps, with jax.jit too"):
+            want, xla_seconds = _timed(xla, grid, STEPS_COMPARED)
+            got, took = _timed(ours, grid, STEPS_COMPARED)
+        _draw(box.velocity(np.asarray(grid)), steps, file)
+    millions = box.nx * box.ny * box.nz / 1e6
+    our_rate = millions * (steps + STEPS_COMPARED) / (seconds + took)
+    xla_rate = millions * STEPS_COMPARED / xla_seconds
+    print(f"stridewise {our_rate:8.1f} million lattice updates per second")
+    print(f"jax.jit    {xla_rate:8.1f} million lattice updates per second")
+    print(f"speed-up   {our_rate / xla_rate:8.1f}")
+    print(f"largest difference after {STEPS_COMPARED} steps: {largest_difference(got, want):.2g}")
+    print(f"wrote {picture}")
+
+
+def _timed(advance: Callable[..., Any], grid: Any, steps: int) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return advance(grid, steps).block_until_ready(), time.perf_counter() - start
+
+
+def _draw(velocity: NDArray, steps: int, file: BinaryIO) -> None:
+    u, _, w = velocity[:, 1:-1, 1:-1] / LID_VELOCITY[0]
+    height, width = u.shape
+    figure = Figure(figsize=(6, 6), layout="compressed")
+    axes = figure.subplots()
+    image = axes.imshow(np.hypot(u, w), origin="lower", cmap="magma", vmin=0, vmax=1)
+    if steps:
+        grid = np.arange(width), np.arange(height)
+        axes.streamplot(*grid, u, w, color="white", linewidth=0.6, density=1.3, arrowsize=0.7)
+    axes.set(title=f"The middle plane after {steps} steps", xlabel="x", ylabel="z")
+    figure.colorbar(image, label="speed, as a share of the lid's")
+    figure.savefig(file, format="png", dpi=130)

@@ -1,0 +1,27 @@
+"""Interned expressions and LLVM are each for one thread at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+from collections.abc import Iterator
+
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def exclusive() -> Iterator[None]:
+    """Held while anything compiles.
+
+    The cycle collector rests meanwhile: it would walk all of JAX's objects again and again, and
+    what a compilation makes is alive until it ends.
+    """
+    with _lock:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
