@@ -15,6 +15,7 @@ from stridewise.errors import VerificationError
 from stridewise.index import Shape
 from stridewise.ir import (
     BOOL,
+    COMPUTABLE,
     DTYPES,
     FLOATS,
     KINDS,
@@ -96,8 +97,6 @@ def _elements(attribute: Any, type: Tile) -> NDArray:
     if type.dtype in (DTYPES["bf16"], DTYPES["f16"]):  # MLIR offers no view of these
         elements = [attribute.get_splat_value().value] if attribute.is_splat else list(attribute)
         return np.array(elements).astype(type.dtype).reshape(shape)
-    if type.dtype.kind not in "biuf" or type.dtype.name.startswith("float8"):
-        raise VerificationError("we do not compute with this type")
     view = np.asarray(memoryview(attribute))
     return np.array(view[(0,) * view.ndim] if attribute.is_splat else view, type.dtype)
 
@@ -105,6 +104,8 @@ def _elements(attribute: Any, type: Tile) -> NDArray:
 @translates("constant")
 def _constant(b: Builder, site: Site) -> Value:
     (type,) = site.types
+    if type.dtype not in COMPUTABLE:
+        raise VerificationError("we do not compute with this type")
     if not type.size:
         return b.constant(0, type.dtype, type.shape)
     return b.splat(b(ops.constant, value=Literal(_elements(site["value"], type))), type.shape)

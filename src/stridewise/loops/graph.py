@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from stridewise import index as ix
@@ -16,17 +17,20 @@ from stridewise.passes.recovery import SAFE_RANGE, Recovery
 
 LARGEST_VIEW = 160  # terms; a view with more is wrapped up, so that it cannot multiply
 DEEPEST_VIEW = 48
-_FREE_OPS = (ops.convert, ops.bitcast, ops.shift_right_logical)
-MOST_FREE_OPS = 3
+_FREE_OPS = (ops.convert, ops.bitcast, ops.shift_right_logical, ops.negate)
+MOST_FREE_OPS = 4
 
 
-def is_view(term: Term, rank: int) -> bool:
+def only_moves(term: Term) -> bool:
+    """Whether the term is reads and choices, and at most a few ops that cost next to nothing."""
+    applied = [part.detail for part in terms.walk(term) if isinstance(part, Apply | terms.Fold)]
+    return len(applied) <= MOST_FREE_OPS and all(kind in _FREE_OPS for kind in applied)
+
+
+def is_view(term: Term, rank: float = math.inf) -> bool:
     """Whether repeating the term in each of its readers is better than keeping it."""
     parts = terms.walk(term)
-    applied = [part.detail for part in parts if isinstance(part, Apply)]
-    if len(applied) > MOST_FREE_OPS or any(kind not in _FREE_OPS for kind in applied):
-        return False
-    if len(parts) > LARGEST_VIEW or term.depth > DEEPEST_VIEW or isinstance(term, terms.Fold):
+    if len(parts) > LARGEST_VIEW or term.depth > DEEPEST_VIEW or not only_moves(term):
         return False
     # A choice among computed values is worth keeping, edges and all, unless it has lost their
     # axes, as a flat buffer has.

@@ -214,10 +214,11 @@ class SweepEmitter:
                     for x in (stage.store.guard, *stage.store.index)
                 )
                 stores.append((self.views(stage.store.array), tuple(index_), term))
-        ahead = [
-            (self.views(array), ix.substitute(address, values))
-            for array, address in self.prefetches.get(nest, ())
-        ]
+        ahead = []
+        for array, address, share in self.prefetches.get(nest, ()):
+            first = ix.substitute(address, ix.binding(real)) + self.corner[-1]
+            along = ix.floordiv(real[-1] - self.corner[-1], share)
+            ahead.append((self.views(array), first + along, share))
         row = Row(stores, nest.spans[-1], start, stop, ahead, guard)
         if nest.stages[0].is_update:
             self.rows.exact(row)

@@ -164,6 +164,11 @@ class Sweep:
     def stages(self) -> list[Stage]:
         return [stage for nest in self.nests for stage in nest.stages]
 
+    @functools.cached_property
+    def looked_up(self) -> set[Source]:
+        """The sources that are read as indices."""
+        return {a.source for stage in self.stages for a in stage.accesses if a.is_lookup}
+
     def is_cut(self, axis: int) -> bool:
         """Along an axis that is not, rings hold all elements, and nothing reaches beyond."""
         return axis == 0 or self.tile[axis] < self.extents[axis]

@@ -31,7 +31,7 @@ class Ring:
     ) -> None:
         self.sweep, self.nest, self.dtype = sweep, nest, stage.dtype
         # A mask is kept as wide as the floats that it selects among, to spare packing it.
-        self.widened = stage.dtype == BOOL and not stage.store
+        self.widened = stage.dtype == BOOL and not stage.store and stage not in sweep.looked_up
         dtype = I32 if self.widened else stage.dtype
         self.is_shared = not staging
         shape = [rows]

@@ -26,7 +26,7 @@ class Row:
     span: range
     start: Expr
     stop: Expr
-    prefetches: Sequence[tuple[View, Expr]] = ()
+    prefetches: Sequence[tuple[View, Expr, int]] = ()  # each moves one element for this many
     guard: Expr = ix.TRUE
 
     @property
@@ -39,7 +39,7 @@ class Row:
             (view, tuple(ix.substitute(x, values) for x in index), change(term))
             for view, index, term in self.stores
         ]
-        prefetches = [(view, ix.substitute(address, values)) for view, address in self.prefetches]
+        prefetches = [(view, ix.substitute(x, values), n) for view, x, n in self.prefetches]
         return Row(
             stores, self.span, self.start, self.stop, prefetches, ix.substitute(self.guard, values)
         )
@@ -144,10 +144,10 @@ class RowEmitter:
     def _vector(self, row: Row, first: Expr, width: int) -> None:
         lanes = Lanes(self.frame, ROW, first, width, self.target.vector_bytes)
         with self.frame.when(lanes.at_lane(row.guard)):
-            for view, address in row.prefetches:
-                self.frame.builder.emit(
-                    ops.prefetch, view.buffer, lanes.scalar(lanes.at_lane(address))
-                )
+            for view, address, share in row.prefetches:
+                for lane in range(0, width, share * ops.CACHE_LINE // view.dtype.itemsize):
+                    offset = lanes.scalar(lanes.at_lane(address, lane))
+                    self.frame.builder.emit(ops.prefetch, view.buffer, offset)
             lanes.store(row.stores)
 
     def exact(self, row: Row) -> None:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
 from stridewise.loops import terms
-from stridewise.loops.graph import Graph, is_view
+from stridewise.loops.graph import Graph, is_view, only_moves
 from stridewise.loops.layout import ShortAxes
 from stridewise.loops.plan import Stage, Store, box_of, spans_of
 from stridewise.loops.target import Target
@@ -82,12 +82,7 @@ class _Inliner:
             self._decide(heapq.heappop(self.queue)[1])
             if self.limited and self.instances > max(LEAST_BUDGET, MOST_GROWTH * len(self.demands)):
                 raise TooLargeError
-        resolve = terms.Redirection(
-            lambda source, index: resolved.get((source, index)) or terms.read(source, index)
-        )
-        resolved: dict[tuple[Source, Index], Term] = {}
-        for (func, index), term in reversed(self.replacements.items()):
-            resolved[func, tuple(map(resolve.expr, index))] = resolve(term)
+        resolve = terms.Replacement(self.replacements)
         for stage in self.stages:
             stage.transform(resolve)
         return self.stages[::-1]
@@ -128,34 +123,33 @@ class _Inliner:
                 )
                 body = terms.at(body, (known[axis] for axis in range(len(func.shape))))
             self.instances += 1
-            if self._inlines(func, body, shape, [demands[reader] for reader in readers]):
-                for stage, index in readers:
-                    demand = demands[stage, index]
-                    term = self.replacements[func, index] = terms.at(
-                        body, (index[axis] for axis in free)
-                    )
-                    self._collect(
-                        stage,
-                        terms.accesses(term),
-                        dataclasses.replace(demand, depth=demand.depth + term.depth - 1),
-                    )
+            places = {index: tuple(index[axis] for axis in free) for _, index in readers}
+            asked = [demands[reader] for reader in readers]
+            if self._inlines(func, body, shape, asked, places.values()):
+                for (stage, index), demand in zip(readers, asked, strict=True):
+                    term = self.replacements[func, index] = terms.at(body, places[index])
+                    deeper = dataclasses.replace(demand, depth=demand.depth + term.depth - 1)
+                    self._collect(stage, terms.accesses(term), deeper)
             else:
                 kept = Stage(spans_of(shape), body)
                 self.funcs[kept] = func
                 self._add(kept)
-                for _, index in readers:
-                    self.replacements[func, index] = terms.read(
-                        kept, (index[axis] for axis in free)
-                    )
+                for index, place in places.items():
+                    self.replacements[func, index] = terms.read(kept, place)
 
-    def _inlines(self, func: Func, body: Term, shape: Shape, demands: list[_Demand]) -> bool:
-        if isinstance(body, Fold) or not all(
-            d.inlinable and d.depth + body.depth <= DEEPEST for d in demands
-        ):
+    def _inlines(
+        self, func: Func, body: Term, shape: Shape, demands: list[_Demand], places: Iterable[Index]
+    ) -> bool:
+        if isinstance(body, Fold):
             return False
+        if not all(d.inlinable and d.depth + body.depth <= DEEPEST for d in demands):
+            return False
+        if len(demands) == 1 and demands[0].repeats <= 2 * math.prod(shape) + 16:
+            return True
         if func in self.recomputed or (body is not func.body and is_view(body, len(shape))):
             return True
-        return len(demands) == 1 and demands[0].repeats <= 2 * math.prod(shape) + 16
+        # Each reader may see only a part in which all choices are settled.
+        return only_moves(body) and all(is_view(terms.at(body, at)) for at in places)
 
 
 def _guarded_volume(stage: Stage, guards: Iterable[Expr]) -> int:

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from stridewise import index as ix
-from stridewise.index import Expr
-from stridewise.loops.plan import Nest, Stage, Sweep
+from stridewise.index import Expr, Index, Shape
+from stridewise.loops.plan import Nest, Stage, Sweep, box_of
 from stridewise.loops.target import Target
-from stridewise.loops.terms import Array
+from stridewise.loops.terms import FOLD_VARIABLE, Array
 
 SHORTEST_SERIES_ROW = 128  # bytes of a row that continues the one before it
 SHORTEST_LONE_ROW = 2048  # bytes of one that does not, and so begins and ends in partial lines
 HARDWARE_STREAMS = 12  # up to this many, the processor's own prefetcher keeps up
-AHEAD = 512  # bytes
+FOLLOWING = 8  # fronts for which a row that was read is sure to be in the cache still
+MOST_SHARES = 4  # nests that fetch parts of one row
+PREFETCH_STORES = True
 
 
 def is_streamed(sweep: Sweep, stage: Stage, target: Target) -> bool:
@@ -28,32 +37,90 @@ def is_streamed(sweep: Sweep, stage: Stage, target: Target) -> bool:
     return written >= target.streaming_from and length * stage.dtype.itemsize >= shortest
 
 
-def prefetches(sweep: Sweep, target: Target) -> dict[Nest, list[tuple[Array, Expr]]]:
-    """With many streams, each is fetched ahead by the last nest that reads it at the front."""
-    streams: dict[tuple[Array, Expr], tuple[Nest, Expr]] = {}
+class Prefetch(NamedTuple):
+    """One `share`th of a row, fetched in step with a nest's own row, which starts at `address`."""
+
+    array: Array
+    address: Expr  # a function of the sweep's position, but for the row's own axis
+    share: int
+
+
+class _Stream(NamedTuple):
+    """The row that the front touches, as `start + offset + slopes . position`."""
+
+    array: Array
+    start: Expr
+    slopes: Shape
+    offset: int
+
+
+def prefetches(sweep: Sweep, target: Target) -> dict[Nest, list[Prefetch]]:
+    """Spread the fetching of the next front's rows evenly over this front's work.
+
+    Otherwise memory rests while the inner nests compute, and they rest while the first one waits.
+    """
+    if sweep.traffic < target.streaming_from or sweep.extents[0] == 1:
+        return {}
+    streams = _leading(sweep, target)
+    loads = {
+        nest: 0.0
+        for nest in sweep.nests
+        if 2 * math.prod(map(len, nest.spans)) > math.prod(sweep.extents)
+        and not nest.stages[0].is_fold
+    }
+    if not streams or not loads or (len(sweep.nests) == 1 and len(streams) <= HARDWARE_STREAMS):
+        return {}
+    share = min(MOST_SHARES, 1 << (len(loads) // len(streams)).bit_length() >> 1) or 1
+    found: dict[Nest, list[Prefetch]] = defaultdict(list)
+    for stream, part in itertools.product(streams, range(share)):
+        nest = min(loads, key=lambda n: (len(found[n]) + 0.5) / sum(s.cost for s in n.stages))
+        row = ix.total(zip(nest.position[:-1], stream.slopes, strict=False), stream.offset)
+        ahead = (nest.lag + 1) * stream.slopes[0] + part * sweep.tile[-1] // share
+        found[nest].append(Prefetch(stream.array, stream.start + row + ahead, share))
+    return found
+
+
+def _leading(sweep: Sweep, target: Target) -> list[_Stream]:
+    """Of rows that follow each other down an array, only the first comes from memory."""
+    found = set()
     for nest in sweep.nests:
         for stage in nest.stages:
-            for access in stage.accesses:
-                array = access.source
-                if (
-                    isinstance(array, Array)
-                    and array.nbytes >= target.cache
-                    and stage.spans
-                    and not stage.is_fold
-                ):
-                    address = ix.flatten(access.index, array.shape)
-                    if (
-                        address.is_affine
-                        and ix.slope(address, ix.axis_name(len(stage.spans) - 1)) == 1
-                    ):
-                        stream = array, address - address.constant % (1 << 16)
-                        if stream not in streams or streams[stream][0].lag >= nest.lag:
-                            streams[stream] = nest, address + AHEAD // array.dtype.itemsize
-    found: dict[Nest, list[tuple[Array, Expr]]] = {}
-    if (
-        len(streams) > HARDWARE_STREAMS
-        and sum(a.nbytes for a in {a for a, _ in streams}) >= target.streaming_from
-    ):
-        for (array, _), (nest, address) in streams.items():
-            found.setdefault(nest, []).append((array, address))
-    return found
+            uses = [(a.source, a.index, a.guards) for a in stage.accesses]
+            if stage.store and not is_streamed(sweep, stage, target) and PREFETCH_STORES:
+                uses.append((stage.store.array, stage.store.index, frozenset()))
+            for array, index, guards in uses:
+                if isinstance(array, Array) and array.nbytes >= target.cache:
+                    found.add(_stream(sweep, nest, stage, array, index, guards))
+    ordered = sorted(filter(None, found), key=lambda s: (s.array.serial, s.slopes, s.offset))
+    return [
+        stream
+        for stream, later in itertools.zip_longest(ordered, ordered[1:])
+        if not later
+        or later[:3] != stream[:3]
+        or later.offset - stream.offset > FOLLOWING * stream.slopes[0]
+    ]
+
+
+def _stream(
+    sweep: Sweep, nest: Nest, stage: Stage, array: Array, index: Index, guards: Iterable[Expr]
+) -> _Stream | None:
+    """Edges do not matter to a hint, so an access is taken to be as it is in the middle."""
+    names = [*box_of(stage.spans), *([FOLD_VARIABLE] if stage.folds_row else [])]
+    if len(names) != len(sweep.extents):
+        return None
+    middle = [(span.start + span.stop) // 2 for span in nest.spans]
+
+    def at_middle(x: Expr, moved: int = -1) -> Expr:
+        places = (ix.const(i + 2 * (axis == moved)) for axis, i in enumerate(middle))
+        return ix.substitute(x, dict(zip(names, places, strict=True)))
+
+    address = ix.flatten(index, array.shape)
+    here = at_middle(address)
+    steps = [at_middle(address, axis) - here for axis in range(len(names))]
+    if not here.is_affine or any(at_middle(guard) is ix.FALSE for guard in guards):
+        return None
+    slopes = tuple(step.constant // 2 for step in steps)
+    if FOLD_VARIABLE in here.names or slopes[-1] != 1 or slopes[0] <= 0:
+        return None
+    offset = here.constant - sum(map(operator.mul, slopes, middle)) - nest.lag * slopes[0]
+    return _Stream(array, here - here.constant, slopes, offset)

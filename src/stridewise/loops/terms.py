@@ -173,6 +173,11 @@ def apply(kind: OpKind, operands: Iterable[Term], dtype: DType) -> Term:
         arrays: list[NDArray] = [operand.detail.array for operand in operands]
         with np.errstate(all="ignore"):
             return constant(kind.meaning(*arrays, **attributes_of(kind, dtype)), dtype)
+    if kind in (ops.multiply, ops.multiply_add):  # by the entries of a table, once it is unrolled
+        for x, factor in operands[:2], operands[1::-1]:
+            if isinstance(factor, Const) and abs(factor.detail.array) == 1:
+                product = x if factor.detail.array == 1 else Apply.make(dtype, ops.negate, (x,))
+                return apply(ops.add, (product, operands[2]), dtype) if operands[2:] else product
     if kind is ops.select and (guard := as_guard(operands[0])):
         return choice(guard, *operands[1:])
     return Apply.make(dtype, kind, operands)
@@ -278,6 +283,23 @@ class Redirection(Transform):
         return as_index(
             self._on_read(atom.detail, tuple(map(self.expr, atom.operands))), atom.lo, atom.hi
         )
+
+
+class Replacement(Redirection):
+    """Puts terms in place of certain reads, and does the same within those terms."""
+
+    def __init__(self, replacements: Mapping[tuple[Source, Index], Term]) -> None:
+        super().__init__(read)
+        self._replacements = replacements
+
+    def _rebuild(self, term: Term) -> Term:
+        new = self._replacements.get((term.detail, term.exprs))
+        return self(new) if new else super()._rebuild(term)
+
+    def _lookup(self, atom: ix.Atom) -> Expr | None:
+        if not isinstance(atom, ix.Lookup):
+            return None
+        return as_index(self(read(atom.detail, atom.operands)), atom.lo, atom.hi)
 
 
 def as_index(term: Term, lo: int, hi: int) -> Expr:

@@ -9,6 +9,7 @@ from stridewise.index import Expr, Index, Shape
 from stridewise.ir import I32, I64, Block, Op, limits, ops, replaced
 from stridewise.loops import folds, terms
 from stridewise.loops.graph import Graph
+from stridewise.loops.layout import TINY
 from stridewise.loops.plan import Stage, Store, spans_of
 from stridewise.loops.terms import Array, Func, Term
 from stridewise.passes.combiners import commutative_kind, identity
@@ -98,7 +99,9 @@ def _push(
     renamed = dict(zip(map(ix.axis_name, axes), ix.position(extents), strict=True))
     new = terms.substitution(renamed)(new)
     fits, *targets = (ix.substitute(x, renamed) for x in (fits, *index))
-    if not isinstance(new.detail, Func) or new.exprs != ix.position(extents):
+    if 1 < math.prod(extents) <= TINY:  # as a stored value it is written out, and so is its source
+        new = terms.read(graph.array(new, extents), ix.position(extents))
+    elif not isinstance(new.detail, Func) or new.exprs != ix.position(extents):
         new = graph.define(new, extents, range(len(extents)))
     for axis, x in enumerate(targets):
         if any(

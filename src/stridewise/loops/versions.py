@@ -25,11 +25,7 @@ WIDEST = 64  # lanes
 def row_versions(roots: Sequence[Term], rows: Box) -> tuple[list[Box], bool]:
     """The large boxes of rows on which guards are settled, and whether they cover all rows."""
     guards = [term.exprs[0] for term in terms.walk(*roots) if isinstance(term, Choice)]
-    tests = [
-        a.expr
-        for a in ix.atoms_in(guards)
-        if isinstance(a, ix.NonNegative) and a.names <= rows.keys()
-    ]
+    tests = [atom.expr for atom in ix.atoms_in(guards) if isinstance(atom, ix.NonNegative)]
     pieces = sorted(ix.split(tests, rows, 100), key=lambda piece: -piece.volume)
     volume = sum(piece.volume for piece in pieces)
     large = [piece for piece in pieces[:MOST_ROW_VERSIONS] if 6 * piece.volume > volume]

@@ -73,13 +73,21 @@ def fold(b: Builder, op: Op) -> Value | None:
     return b.splat(b(ops.constant, value=Literal(evaluate(op, constants, {})[0])), op.result.shape)
 
 
-@ARITHMETIC.on(ops.multiply, ops.add)
-def drop_neutral(b: Builder, op: Op) -> Value | None:
-    """x * 1 = x + 0 = x for integers. For floats, the one flushes subnormals and the other -0.0."""
-    if is_integral(op.result.dtype):
-        for x, other in op.operands, op.operands[::-1]:
-            if constant_of(other) == (op.kind is ops.multiply):
-                return x
+@ARITHMETIC.on(ops.multiply)
+def drop_unit_factor(b: Builder, op: Op) -> Value | None:
+    """x * 1 = x, and x * -1 = -x."""
+    for x, other in op.operands, op.operands[::-1]:
+        if (factor := constant_of(other)) is not None and x.dtype.kind != "c" and abs(factor) == 1:
+            return x if factor == 1 else b(ops.negate, x)
+    return None
+
+
+@ARITHMETIC.on(ops.add)
+def drop_zero_term(b: Builder, op: Op) -> Value | None:
+    """x + 0 = x for integers. For floats it would turn -0.0 into 0.0."""
+    for x, other in op.operands, op.operands[::-1]:
+        if is_integral(x.dtype) and constant_of(other) == 0:
+            return x
     return None
 
 

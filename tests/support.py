@@ -1,0 +1,84 @@
+"""Ways to run one function through each path of the compiler, and to say which path ran."""
+
+import contextlib
+import re
+from unittest import mock
+
+import jax
+import numpy as np
+from jaxlib.mlir import ir
+
+import stridewise as sw
+from stridewise import frontend, pipeline
+from stridewise.ir import U8, interpret, verify
+from stridewise.ir.ops.memory import fresh
+
+
+def noise(*shape, seed=0, dtype=np.float32):
+    rng = np.random.default_rng(seed)
+    if np.dtype(dtype).kind in "iu":
+        return rng.integers(0 if np.dtype(dtype).kind == "u" else -100, 100, shape).astype(dtype)
+    return np.asarray(rng.uniform(-1, 1, shape)).astype(dtype)
+
+
+def stablehlo(fn, *args):
+    return jax.jit(fn, keep_unused=True).lower(*args).as_text()
+
+
+def read(text):
+    """The IR of a module's main function."""
+    module = frontend.parse_module(text, "test.mlir")
+    callees = frontend.functions(module)
+    with module.context, ir.Location.unknown():
+        return frontend.read(callees["main"], callees, "test.mlir").function
+
+
+def kernel_calls(jitted, *args, **kwargs):
+    """How many calls to our kernels XLA's compiled program holds."""
+    text = jitted.lower(*args, **kwargs).compile().as_text()
+    return len(re.findall(r'custom_call_target="stridewise"', text))
+
+
+def assert_close(got, want, tolerance=2e-5):
+    """Integers exactly, and floats to within a share of their array's largest element."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if b.dtype.kind in "biu":
+            np.testing.assert_array_equal(a, b)
+        else:
+            a, b = (x.astype(complex if b.dtype.kind == "c" else float) for x in (a, b))
+            scale = np.abs(b[np.isfinite(b)]).max(initial=1e-30)
+            np.testing.assert_allclose(a, b, tolerance, tolerance * scale)
+
+
+def agrees(fn, *args, fallback=False, tolerance=2e-5):
+    """Assert that `sw.jit` gives what `jax.jit` does, and that a kernel of ours took part."""
+    ours = sw.jit(fn, fallback=fallback)
+    assert_close(got := ours(*args), jax.jit(fn)(*args), tolerance)
+    assert kernel_calls(ours, *args)
+    return got
+
+
+@contextlib.contextmanager
+def scheduled_for(target):
+    with mock.patch.object(pipeline, "host_target", lambda: target):
+        yield
+
+
+def verified(_, function):
+    verify(function)
+    return function
+
+
+def interpret_nests(function, target, *args):
+    """Run the loop nests on NumPy, which faults on any access outside a buffer."""
+    nests = pipeline.nests(function, target, verified)
+    outputs = [fresh(result.tile.size, result.dtype) for result in function.results]
+    inputs = [np.array(argument).reshape(-1) for argument in args]
+    for array in inputs:
+        array.flags.writeable = False
+    interpret(nests.function, *inputs, *outputs, fresh(nests.arena, U8))
+    pairs = zip(outputs, function.results, strict=True)
+    return [output.reshape(result.shape) for output, result in pairs]
