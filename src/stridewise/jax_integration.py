@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import backend
+from jax.extend import backend, source_info_util
 from jax.extend.core.primitives import jit_p
 from jax.interpreters import mlir
 from jaxlib import xla_client
@@ -28,6 +29,9 @@ from stridewise.ir import NDArray
 _MARKS = {True: "stridewise.", False: "stridewise.only."}  # by `fallback`
 _plain_jit = mlir._lowerings[jit_p]
 _inside = contextvars.ContextVar("inside", default=False)  # only the outermost mark compiles
+
+# Source locations should name the user's code, and not our wrappers around it.
+source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 
 
 class Recipe(NamedTuple):

@@ -31,6 +31,8 @@ def steps(loop: Op) -> dict[int, int]:
     body, found = loop.regions[1], {}
     for k, (argument, result) in enumerate(zip(body.arguments, body.results, strict=True)):
         step: int | None = 0
+        if result is loop.operands[k]:
+            result = argument
         while step is not None and (result := _plain(result)) is not argument:
             step, result = _less_constant(result, step)
         if step is not None and (not step or argument.dtype in INTEGERS):

@@ -50,9 +50,13 @@ class _Bridge:
     def __init__(self) -> None:
         source = importlib.resources.files(__package__).joinpath("handler.ll")
         image = cache.cached_object(cache.key_of("handler"), source.read_text)
-        execute, forget, handshake, self.state_type = machine.link(
-            image, "execute", "forget", "handshake", "state_type"
+        execute, forget, handshake, scheduler, self.state_type = machine.link(
+            image, "execute", "forget", "handshake", "scheduler", "state_type"
         )
+        if hasattr(libc := ctypes.CDLL(None), "sched_getcpu"):
+            calls = libc.sched_getcpu, libc.sched_getaffinity, libc.sched_setaffinity
+            for slot, call in enumerate(calls):
+                _words(scheduler)[slot] = ctypes.cast(call, ctypes.c_void_p).value
         self.instantiate = _Handler(self._instantiate)
         _words(handshake)[0] = ctypes.cast(self.instantiate, ctypes.c_void_p).value
         self.type_info = (ctypes.c_uint64 * 3)(24, 0, forget)

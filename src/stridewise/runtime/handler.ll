@@ -7,10 +7,13 @@
 %Arena = type {i64, ptr, i64}                    ; busy, memory, bytes
 %Helper = type {ptr, ptr, i64}                   ; job, scratch, scheduled
 %Line = type [15 x i64]
-; Tickets left; tickets done; users; finished; task, record, count, grain, tickets; helpers.
-%Job = type {i64, %Line, i64, %Line, i64, i64, ptr, ptr, i64, i64, i64, [0 x %Helper]}
+%Cores = type <16 x i64>                         ; a cpu_set_t
+; Tickets left; tickets done; users; finished; task, record, count, grain, tickets; the cores that
+; the team is on; helpers.
+%Job = type {i64, %Line, i64, %Line, i64, i64, ptr, ptr, i64, i64, i64, [16 x i64], [0 x %Helper]}
 
 @handshake = global ptr null                     ; set from Python
+@scheduler = global [3 x ptr] zeroinitializer    ; sched_getcpu, _getaffinity and _setaffinity, if any
 @state_type = global i64 0                       ; set by XLA
 @arenas = internal global [256 x %Arena] zeroinitializer
 @no_memory = private constant [51 x i8] c"stridewise: a kernel's scratch cannot be allocated\00"
@@ -168,12 +171,62 @@ exit:
   ret void
 }
 
+; Marks the core that this thread is on, and says whether a member of the team had done so before.
+define internal i1 @core_is_taken(ptr %job) {
+  %getcpu = load ptr, ptr @scheduler
+  %known = icmp ne ptr %getcpu, null
+  br i1 %known, label %mark, label %exit
+mark:
+  %core = call i32 %getcpu()
+  %number = zext i32 %core to i64
+  %high = lshr i64 %number, 6
+  %word = and i64 %high, 15
+  %low = and i64 %number, 63
+  %bit = shl i64 1, %low
+  %at = getelementptr %Job, ptr %job, i32 0, i32 11, i64 %word
+  %before = atomicrmw or ptr %at, i64 %bit monotonic
+  %own = and i64 %before, %bit
+  %taken = icmp ne i64 %own, 0
+  ret i1 %taken
+exit:
+  ret i1 false
+}
+
+; Linux often wakes a thread on its waker's core, and takes tens of milliseconds to part the two.
+; So a helper that finds its core taken moves to a free one, and gets its own affinity back.
+define internal void @spread(ptr %job) {
+  %allowed = alloca %Cores
+  %free = alloca %Cores
+  %crowded = call i1 @core_is_taken(ptr %job)
+  br i1 %crowded, label %ask, label %exit
+ask:
+  %get = call ptr @word(ptr @scheduler, i64 1)
+  %status = call i32 %get(i32 0, i64 128, ptr %allowed)
+  %told = icmp eq i32 %status, 0
+  br i1 %told, label %move, label %exit
+move:
+  %taken.at = getelementptr %Job, ptr %job, i32 0, i32 11
+  %taken = load volatile %Cores, ptr %taken.at, align 8
+  %others = xor %Cores %taken, splat (i64 -1)
+  %mine = load %Cores, ptr %allowed
+  %wanted = and %Cores %mine, %others
+  store %Cores %wanted, ptr %free
+  %set = call ptr @word(ptr @scheduler, i64 2)
+  call i32 %set(i32 0, i64 128, ptr %free)        ; refused if no core is free
+  call i32 %set(i32 0, i64 128, ptr %allowed)
+  call i1 @core_is_taken(ptr %job)
+  br label %exit
+exit:
+  ret void
+}
+
 ; Stays between the sweeps of a time loop, and goes when the call ends or leaves it idle.
 define internal void @help(ptr %helper) {
 entry:
   %job = call ptr @word(ptr %helper, i64 0)
   %scratch = call ptr @word(ptr %helper, i64 1)
   %finished.at = getelementptr %Job, ptr %job, i32 0, i32 5
+  call void @spread(ptr %job)
   br label %poll
 poll:
   %idle = phi i64 [0, %entry], [0, %poll], [%longer, %wait]
@@ -202,12 +255,12 @@ entry:
   %users = getelementptr %Job, ptr %job, i32 0, i32 4
   br label %next
 next:
-  %last = phi i64 [0, %entry], [%n, %check], [%n, %schedule], [%n, %undo]
+  %last = phi i64 [0, %entry], [%n, %check], [%n, %yield], [%n, %undo]
   %n = add i64 %last, 1
   %more = icmp ult i64 %n, %wanted
   br i1 %more, label %check, label %exit
 check:
-  %helper = getelementptr %Job, ptr %job, i32 0, i32 11, i64 %n
+  %helper = getelementptr %Job, ptr %job, i32 0, i32 12, i64 %n
   %scheduled = getelementptr %Helper, ptr %helper, i32 0, i32 2
   %was = load atomic i64, ptr %scheduled acquire, align 8
   %absent = icmp eq i64 %was, 0
@@ -220,7 +273,10 @@ schedule:
   store %Helper %h2, ptr %helper
   atomicrmw add ptr %users, i64 1 monotonic
   %accepted = call i1 @try(ptr %frame, i64 17, ptr @help, ptr %helper)
-  br i1 %accepted, label %next, label %undo
+  br i1 %accepted, label %yield, label %undo
+yield:
+  call i32 @sched_yield()                         ; if it woke on this core, let it move away
+  br label %next
 undo:
   atomicrmw sub ptr %users, i64 1 monotonic
   br label %next
@@ -237,7 +293,7 @@ define internal void @form(ptr %team, ptr %frame) {
   %threads.at = getelementptr %Team, ptr %team, i32 0, i32 5
   %planned = load i64, ptr %threads.at
   %threads = call i64 @llvm.umin(i64 %pool, i64 %planned)
-  %end = getelementptr %Job, ptr null, i32 0, i32 11, i64 %threads
+  %end = getelementptr %Job, ptr null, i32 0, i32 12, i64 %threads
   %bytes = ptrtoint ptr %end to i64
   %job = call ptr @calloc(i64 1, i64 %bytes)
   %failed = icmp eq ptr %job, null
@@ -249,6 +305,7 @@ keep:
   store ptr %job, ptr %job.at
   %users = getelementptr %Job, ptr %job, i32 0, i32 4
   store i64 1, ptr %users
+  call i1 @core_is_taken(ptr %job)
   br label %exit
 exit:
   ret void
