@@ -6,7 +6,8 @@ import functools
 
 from stridewise import index as ix
 from stridewise.index import Expr
-from stridewise.loops.plan import NOWHERE_ELSE, Interval, Spans, Stage, box_of
+from stridewise.loops.intervals import NOWHERE_ELSE, Interval
+from stridewise.loops.plan import Spans, Stage, box_of
 from stridewise.loops.terms import Access
 
 MOST_PIECES = 24
@@ -14,6 +15,12 @@ MOST_PIECES = 24
 
 def distances(stage: Stage, access: Access, axis: int) -> tuple[Interval, ...]:
     """The ranges of (element read - own element), wherever the value is used."""
+    if axis not in access.distances:
+        access.distances[axis] = _distances(stage, access, axis)
+    return access.distances[axis]
+
+
+def _distances(stage: Stage, access: Access, axis: int) -> tuple[Interval, ...]:
     gap = access.index[axis] - stage.position[axis]
     if gap.is_constant:
         return (Interval(gap.constant, gap.constant),)
@@ -30,6 +37,7 @@ def _piecewise(gap: Expr, guards: frozenset[Expr], spans: Spans) -> tuple[Interv
     return tuple({Interval(x.lo, x.hi) for x in used})
 
 
+@functools.lru_cache(maxsize=4096)
 def the_short_way(ranges: tuple[Interval, ...], circle: int) -> tuple[Interval | None, bool]:
     """Their hull on a circle of this length, or None if it is long; and whether it wraps.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
@@ -49,6 +49,8 @@ class Graph:
         self.values: dict[Value, Term] = {}
         self.stored: dict[Array, Term] = {}
         self.effects: list[Stage | Loop | Branch] = []
+        # For the result of a scatter into private copies: what it started from, and the copies.
+        self.private: dict[tuple[Value, Hashable], tuple[Term, Term]] = {}
         self._funcs: dict[tuple[Shape, Term], Func] = {}
         self._arrays: dict[tuple[Shape, Term], Array] = {}
 

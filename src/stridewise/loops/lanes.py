@@ -140,6 +140,8 @@ class Lanes:
         step, inside = ix.slope(address, self.name), view.inside(index, moving)
         if step is not None and inside is ix.TRUE:
             start = self.at_lane(address)
+            if step == 1:
+                return b(ops.load, view.buffer, self.scalar(start), shape=self.shape)
             return patterns.load(self, view, [start + step * lane for lane in range(self.width)])
         if self.is_patterned:
             indices = [tuple(self.at_lane(x, lane) for x in index) for lane in range(self.width)]

@@ -19,7 +19,8 @@ from stridewise.index import Expr, Index
 from stridewise.ir import INDEX, U8, Buffer, DType, Value, ops
 from stridewise.loops import terms
 from stridewise.loops.frame import Frame, View
-from stridewise.loops.plan import NOWHERE_ELSE, Interval, Nest, Stage, Sweep, framed
+from stridewise.loops.intervals import NOWHERE_ELSE, Interval
+from stridewise.loops.plan import Nest, Stage, Sweep, framed
 from stridewise.loops.rings import Ring
 from stridewise.loops.rows import ROW, Row, RowEmitter
 from stridewise.loops.streams import is_streamed, prefetches
@@ -219,7 +220,8 @@ class SweepEmitter:
             first = ix.substitute(address, ix.binding(real)) + self.corner[-1]
             along = ix.floordiv(real[-1] - self.corner[-1], share)
             ahead.append((self.views(array), first + along, share))
-        row = Row(stores, nest.spans[-1], start, stop, ahead, guard)
+        down = min(real[-2].names, default="") if self.prefetches else ""
+        row = Row(stores, nest.spans[-1], start, stop, ahead, guard, down)
         if nest.stages[0].is_update:
             self.rows.exact(row)
         else:

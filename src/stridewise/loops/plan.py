@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
+from stridewise.loops.intervals import Interval
 from stridewise.loops.terms import (
     Access,
     Array,
@@ -49,6 +51,7 @@ class Store:
     index: Index
     base: Array | None = None
     guard: Expr = ix.TRUE
+    run: int = 0  # if given: updates commute, and only those in one run of the first axis collide
 
 
 class Stage(Source):
@@ -69,12 +72,8 @@ class Stage(Source):
     def transform(self, change: Redirection) -> None:
         store = self.store
         if store and store.base:
-            store = Store(
-                store.array,
-                tuple(map(change.expr, store.index)),
-                store.base,
-                change.expr(store.guard),
-            )
+            index = tuple(map(change.expr, store.index))
+            store = dataclasses.replace(store, index=index, guard=change.expr(store.guard))
         self.redefine(change(self.body), store)
 
     @functools.cached_property
@@ -112,26 +111,6 @@ class Stage(Source):
     @property
     def writes(self) -> list[Array]:
         return [self.store.array] if self.store else []
-
-
-class Interval(NamedTuple):
-    """Both ends are included."""
-
-    low: int
-    high: int
-
-    @property
-    def width(self) -> int:
-        return self.high - self.low
-
-    def hull(self, other: Interval) -> Interval:
-        return Interval(min(self.low, other.low), max(self.high, other.high))
-
-    def plus(self, other: Interval) -> Interval:
-        return Interval(self.low + other.low, self.high + other.high)
-
-
-NOWHERE_ELSE = Interval(0, 0)
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -18,7 +19,7 @@ from stridewise.loops.schedule import schedule
 from stridewise.loops.stages import TooLargeError, is_worth_recomputing, make_stages
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Array, Func, Term
-from stridewise.loops.updates import define_scatter, define_slice_update
+from stridewise.loops.updates import MOST_COPIES, define_scatter, define_slice_update
 from stridewise.passes.recovery import Recovery
 
 LONGEST_WRITTEN_OUT = (32, 4, 1)  # tried in turn, until the code is small enough
@@ -66,6 +67,9 @@ class _Planner:
         self, graph: Graph, inputs: list[Array], results: list[Array], previous: dict[Array, Array]
     ) -> tuple[Plan, Plan]:
         controls = [effect for effect in graph.effects if not isinstance(effect, Stage)]
+        target = self.target
+        if graph.private:  # the order of these sums follows the schedule, so threads must not
+            target = dataclasses.replace(target, threads=MOST_COPIES)
         recomputed: set[Func] = set()
         for _ in range(2):
             stages, funcs = make_stages(graph, recomputed)
@@ -75,7 +79,7 @@ class _Planner:
                 stage for stage in stages if stage not in read and _changes_nothing(stage, previous)
             ]
             stages = [stage for stage in stages if stage not in copies]
-            steps, spilled = schedule([*stages, *controls], results, self.target)
+            steps, spilled = schedule([*stages, *controls], results, target)
             recomputed = {
                 funcs[stage]
                 for stage in spilled

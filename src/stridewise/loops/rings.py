@@ -9,7 +9,8 @@ from stridewise.index import Expr, Index
 from stridewise.ir import BOOL, I32, DType, Value, ops
 from stridewise.loops import terms
 from stridewise.loops.frame import View
-from stridewise.loops.plan import Interval, Nest, Stage, Sweep
+from stridewise.loops.intervals import Interval
+from stridewise.loops.plan import Nest, Stage, Sweep
 from stridewise.loops.terms import Term
 from stridewise.loops.versions import WIDEST
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,10 +13,11 @@ from stridewise.loops import terms
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.lanes import Lanes, lane_count
 from stridewise.loops.target import Target
-from stridewise.loops.terms import Fold, Term
+from stridewise.loops.terms import Fold, Read, Term
 from stridewise.loops.versions import Stretch, residues, row_versions, stretches
 
 ROW = "x"  # the variable that runs along the row
+ROWS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Row:
     stop: Expr
     prefetches: Sequence[tuple[View, Expr, int]] = ()  # each moves one element for this many
     guard: Expr = ix.TRUE
+    down: str = ""  # the variable that leads to the next row, if rows come from main memory
 
     @property
     def roots(self) -> list[Term]:
@@ -40,9 +43,8 @@ class Row:
             for view, index, term in self.stores
         ]
         prefetches = [(view, ix.substitute(x, values), n) for view, x, n in self.prefetches]
-        return Row(
-            stores, self.span, self.start, self.stop, prefetches, ix.substitute(self.guard, values)
-        )
+        guard = ix.substitute(self.guard, values)
+        return dataclasses.replace(self, stores=stores, prefetches=prefetches, guard=guard)
 
 
 class RowEmitter:
@@ -120,8 +122,29 @@ class RowEmitter:
 
     def _along(self, row: Row, *, general: bool) -> None:
         found = stretches(row.roots, ROW, row.span, self._width(row), general=general)
-        for stretch in found:
-            self._stretch(row.where(ix.narrowing({ROW: stretch.span})), stretch)
+        parts = [row.where(ix.narrowing({ROW: stretch.span})) for stretch in found]
+        if row.down and len(found) > 1:
+            self._prefetch_edges(parts, found)
+        for part, stretch in zip(parts, found, strict=True):
+            self._stretch(part, stretch)
+
+    def _prefetch_edges(self, parts: Sequence[Row], found: Sequence[Stretch]) -> None:
+        """A line that only an edge reads is in no stream, so nothing else would fetch it ahead."""
+        length, down = len(parts[0].span), parts[0].down
+        seen: list[tuple[View, Expr]] = []
+        order = sorted(zip(parts, found, strict=True), key=lambda pair: -len(pair[1].span))
+        for rank, (part, stretch) in enumerate(order):
+            for term in terms.walk(*part.roots):
+                if not isinstance(term, Read) or (view := term.detail).trusted:
+                    continue
+                address = view.address(term.exprs)
+                address = ix.substitute(address, {ROW: ix.const(stretch.span.start)})
+                if any(v is view and (x - address).within(-length, length) for v, x in seen):
+                    continue
+                seen.append((view, address))
+                if rank and (step := ix.slope(address, down)):
+                    offset = self.frame.scalars.integer(address + ROWS_AHEAD * step)
+                    self.frame.builder.emit(ops.prefetch, view.buffer, offset)
 
     def _stretch(self, row: Row, stretch: Stretch) -> None:
         """Vectors keep to the stretch's own grid, so they may overrun `start` and `stop`."""

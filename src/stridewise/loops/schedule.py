@@ -55,7 +55,7 @@ class _OpenSweep:
         return True
 
     def _may_write(self, stage: Stage) -> bool:
-        """An update comes after all that reads its base, unless it continues a chain of disjoint ones."""
+        """An update comes after all that reads its base, unless the two commute."""
         if not stage.store or not (base := stage.store.base):
             return True
         if any(reader in self.stages for reader in self.readers[base]):
@@ -65,7 +65,7 @@ class _OpenSweep:
             if (
                 not earlier.is_update
                 or len(self.readers[base]) > 1
-                or not _disjoint(earlier, stage)
+                or not (stage.store.run or _disjoint(earlier, stage))
             ):
                 return False
             base = earlier.store.base
@@ -143,15 +143,7 @@ def _grouped(
 
     groups: list[_OpenSweep | Loop | Branch] = []
     while ready:
-        # Small stages go first, since a large one that waits for them could not join its sweep.
-        first = min(
-            ready,
-            key=lambda n: (
-                is_early(n),
-                not isinstance(n, Stage),
-                n.volume * (1 + n.folds_row * n.cost) if isinstance(n, Stage) else 0,
-            ),
-        )
+        first = min(ready, key=lambda node: (is_early(node), *_urgency(node)))
         take(first)
         if not isinstance(first, Stage):
             groups.append(first)
@@ -167,6 +159,13 @@ def _grouped(
             else:
                 refused.add(stage)
     return groups
+
+
+def _urgency(node: Node) -> tuple[bool, int]:
+    """Fills and small stages go first: a large one that waits for them could not join its sweep."""
+    if not isinstance(node, Stage):
+        return True, 0
+    return False, node.visits if node.reads else 0
 
 
 def _route_through_memory(sweeps: list[_OpenSweep]) -> list[Stage]:

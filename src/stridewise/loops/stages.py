@@ -1,7 +1,7 @@
 """Inline or keep. One walk from the results to the inputs, in which each func collects demands.
 
-A func with one demand is inlined, and one with more becomes a stage. So no arithmetic is
-duplicated, and the stages together are as large as the program.
+A func with one demand is inlined, and one with more becomes a stage, unless computing it again is
+cheaper than storing and loading it. So the stages together are about as large as the program.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from stridewise.loops.target import Target
 from stridewise.loops.terms import FOLD_VARIABLE, Array, Fold, Func, Read, Source, Term
 
 CHEAP = 8  # operations
+STORE_COST = 1  # operations that keeping a value costs, besides one load for each reader
 DEEPEST = 80  # terms inlined within each other
 MOST_GROWTH = 12  # times the number of funcs that writing out short axes may make...
 LEAST_BUDGET = 2500  # ...or this many, if that is more
@@ -144,8 +145,10 @@ class _Inliner:
             return False
         if not all(d.inlinable and d.depth + body.depth <= DEEPEST for d in demands):
             return False
-        if len(demands) == 1 and demands[0].repeats <= 2 * math.prod(shape) + 16:
-            return True
+        if all(demand.repeats <= 2 * math.prod(shape) + 16 for demand in demands):
+            again = len(demands) - 1
+            if not again or again * terms.operations(body) <= len(demands) + STORE_COST:
+                return True
         if func in self.recomputed or (body is not func.body and is_view(body, len(shape))):
             return True
         # Each reader may see only a part in which all choices are settled.

@@ -20,7 +20,6 @@ SHORTEST_LONE_ROW = 2048  # bytes of one that does not, and so begins and ends i
 HARDWARE_STREAMS = 12  # up to this many, the processor's own prefetcher keeps up
 FOLLOWING = 8  # fronts for which a row that was read is sure to be in the cache still
 MOST_SHARES = 4  # nests that fetch parts of one row
-PREFETCH_STORES = True
 
 
 def is_streamed(sweep: Sweep, stage: Stage, target: Target) -> bool:
@@ -86,7 +85,7 @@ def _leading(sweep: Sweep, target: Target) -> list[_Stream]:
     for nest in sweep.nests:
         for stage in nest.stages:
             uses = [(a.source, a.index, a.guards) for a in stage.accesses]
-            if stage.store and not is_streamed(sweep, stage, target) and PREFETCH_STORES:
+            if stage.store and not is_streamed(sweep, stage, target):
                 uses.append((stage.store.array, stage.store.index, frozenset()))
             for array, index, guards in uses:
                 if isinstance(array, Array) and array.nbytes >= target.cache:

@@ -19,7 +19,8 @@ from stridewise import index as ix
 from stridewise.index import Index
 from stridewise.loops import tiling
 from stridewise.loops.distances import distances, the_short_way
-from stridewise.loops.plan import NOWHERE_ELSE, Interval, Nest, Stage, Sweep, framed
+from stridewise.loops.intervals import NOWHERE_ELSE, Interval
+from stridewise.loops.plan import Nest, Stage, Sweep, framed
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Access, Array, Source
 

@@ -6,10 +6,12 @@ their source where a guard makes their value unused. Terms are interned, like in
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,6 +19,7 @@ import numpy as np
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
 from stridewise.ir import BOOL, DType, Literal, NDArray, OpKind, ops
+from stridewise.loops.intervals import Interval
 
 FOLD_VARIABLE = "k"
 
@@ -327,15 +330,15 @@ def walk(*roots: Term) -> list[Term]:
     return list(order)
 
 
+@dataclass(eq=False, slots=True)
 class Access:
     """A read, and conditions that hold wherever its value is used."""
 
-    __slots__ = ("guards", "index", "is_lookup", "source")
-
-    def __init__(
-        self, source: Source, index: Index, guards: frozenset[Expr], is_lookup: bool
-    ) -> None:
-        self.source, self.index, self.guards, self.is_lookup = source, index, guards, is_lookup
+    source: Source
+    index: Index
+    guards: frozenset[Expr]
+    is_lookup: bool
+    distances: dict[int, tuple[Interval, ...]] = field(default_factory=dict)  # once measured
 
 
 def accesses(root: Term, exprs: Iterable[Expr] = ()) -> Iterator[Access]:
@@ -362,15 +365,25 @@ def accesses(root: Term, exprs: Iterable[Expr] = ()) -> Iterator[Access]:
 
 def operations(*roots: Term) -> int:
     """A rough cost of one element."""
-    return sum(
-        term.count.hi * operations(*term.children)
-        if isinstance(term, Fold)
-        else _COSTS.get(term.detail, 1)
-        for term in walk(*roots)
-        if not isinstance(term, Const)
-    )
+    return sum(map(_own_cost, walk(*roots)))
 
 
+def _own_cost(term: Term) -> int:
+    if isinstance(term, Fold):
+        return term.count.hi * operations(*term.children)
+    if isinstance(term, Read) and any(map(is_data, term.exprs)):
+        return _GATHER_COST
+    return 0 if isinstance(term, Const) else _COSTS.get(term.detail, 1)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_data(x: Expr) -> bool:
+    """Whether an index is looked up element by element. Loop counters are named t0, t1..."""
+    lookups = (atom for atom in ix.atoms_in([x]) if isinstance(atom, ix.Lookup))
+    return any(not name.startswith("t") for atom in lookups for name in atom.names)
+
+
+_GATHER_COST = 12
 _SLOW = (
     ops.exponential,
     ops.exponential_minus_one,

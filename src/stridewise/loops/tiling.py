@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 
 from stridewise import index as ix
 from stridewise.index import Expr
+from stridewise.loops.intervals import Interval
 from stridewise.loops.plan import Sweep, framed
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Array, Source
@@ -16,88 +18,99 @@ TASKS_A_THREAD = 8
 
 
 def choose_tiles(sweep: Sweep, target: Target) -> None:
-    rank, extents = len(sweep.extents), sweep.extents
-    halos = [
-        max(n.reach[k].high for n in sweep.nests) - min(n.reach[k].low for n in sweep.nests)
-        for k in range(rank)
-    ]
-    cuttable = [all(gaps[k] for gaps in sweep.distances.values()) for k in range(rank)]
-    cuttable[-1] &= not sweep.per_row
-    tile, reused = list(extents), _reused_bytes(sweep)
-    kept = sum(
-        rows * stage.dtype.itemsize
-        for stage, rows in sweep.rings.items()
-        if stage not in sweep.per_row
-    )
-
-    def plane() -> int:
-        return math.prod(n + (halos[k] if n < extents[k] else 0) for k, n in enumerate(tile) if k)
-
-    def shrink(axis: int, least: int) -> bool:
-        """Cut into about a third more tiles, if that leaves them this long."""
-        count = -(-extents[axis] // tile[axis])
-        size = min(tile[axis] - 1, -(-extents[axis] // (count + 1 + count // 3)))
-        if axis == rank - 1 and target.shortest_row >= ROW_UNIT:
-            size = min(-(-size // ROW_UNIT), (tile[axis] - 1) // ROW_UNIT) * ROW_UNIT
-        if cuttable[axis] and size >= max(
-            least, halos[axis] + 1, target.shortest_row if axis == rank - 1 else 1
-        ):
-            tile[axis] = size
-            return True
-        return False
-
-    while tile[-1] > 4 * target.shortest_row and shrink(rank - 1, 16 * halos[-1]):
-        pass
-    for slack in 12, 6:
-        for axis in range(1, rank):
-            while (kept + reused) * plane() > target.cache * 3 // 4 and shrink(
-                axis, slack * halos[axis]
-            ):
-                pass
-    for axis in range(1, rank):
-        while kept * plane() > target.ring_budget and shrink(axis, 2 * halos[axis]):
-            pass
-
-    ordered = _first_ordered_axis(sweep)
-    work = sweep.work * 4 // target.vector_bytes
-    threads = min(target.threads, work // target.task_work)
-
-    def tasks() -> int:
-        return math.prod(-(-extents[k] // tile[k]) for k in range(ordered))
-
-    for wanted, slack in (TASKS_A_THREAD * threads, 48), (threads, 8), (threads, 2):
-        for axis in range(ordered) if threads > 1 else ():
-            while tasks() < wanted and shrink(axis, slack * halos[axis]):
-                pass
-    if ordered and threads > 1 and tasks() % threads and tasks() < TASKS_A_THREAD * threads:
-        _balance(tile, extents, halos[0], threads, tasks())
-    sweep.tile, sweep.ring_bytes = tuple(tile), kept * plane()
-    in_order = math.prod(sweep.counts[ordered:])
-    sweep.grain = in_order * (
-        max(1, tasks() // (4 * TASKS_A_THREAD * threads)) if threads > 1 else tasks()
-    )
+    tiler = _Tiler(sweep, target)
+    tiler.fit_cache()
+    sweep.grain = tiler.follow_runs() or tiler.share_out()
+    sweep.tile, sweep.ring_bytes = tuple(tiler.tile), tiler.kept * tiler.plane()
+    cut = [k for k, size in enumerate(sweep.tile) if size < sweep.extents[k]]
     extra = (
-        sum(s.cost * s.volume for s in nest.stages)
-        * (
-            math.prod(
-                1 + nest.reach[k].width / tile[k] for k in range(rank) if tile[k] < extents[k]
-            )
-            - 1
-        )
+        sum(stage.cost * stage.volume for stage in nest.stages)
+        * (math.prod(1 + nest.reach[k].width / sweep.tile[k] for k in cut) - 1)
         for nest in sweep.nests
     )
     sweep.overlap = sum(extra) / sweep.work
 
 
-def _balance(
-    tile: list[int], extents: tuple[int, ...], halo: int, threads: int, tasks: int
-) -> None:
-    """With few tiles, a number that the threads divide matters more than a little overlap."""
-    count = -(-extents[0] // tile[0])
-    others = tasks // count
-    count += -count % (threads // math.gcd(threads, others))
-    if extents[0] // count > 4 * halo:
-        tile[0] = -(-extents[0] // count)
+class _Tiler:
+    def __init__(self, sweep: Sweep, target: Target) -> None:
+        self.sweep, self.target, self.extents = sweep, target, sweep.extents
+        self.tile, self.last = list(sweep.extents), len(sweep.extents) - 1
+        reaches = zip(*(nest.reach for nest in sweep.nests), strict=True)
+        self.halos = [functools.reduce(Interval.hull, column).width for column in reaches]
+        gaps = sweep.distances.values()
+        self.cuttable = [all(gap[k] for gap in gaps) for k in range(len(self.tile))]
+        self.cuttable[-1] &= not sweep.per_row
+        self.kept = sum(  # bytes of rings, for each element of a plane
+            rows * stage.dtype.itemsize
+            for stage, rows in sweep.rings.items()
+            if stage not in sweep.per_row
+        )
+
+    def plane(self) -> int:
+        axes = zip(self.tile, self.extents, self.halos, strict=True)
+        return math.prod([n + halo * (n < extent) for n, extent, halo in axes][1:])
+
+    def count(self, axis: int) -> int:
+        return -(-self.extents[axis] // self.tile[axis])
+
+    def shrink(self, axis: int, slack: int) -> bool:
+        """Cut into about a third more tiles, if that leaves them `slack` times their halo."""
+        count, least = self.count(axis), max(slack * self.halos[axis], self.halos[axis] + 1)
+        size = min(self.tile[axis] - 1, -(-self.extents[axis] // (count + 1 + count // 3)))
+        if axis == self.last:
+            least = max(least, self.target.shortest_row)
+            if self.target.shortest_row >= ROW_UNIT:
+                size = min(-(-size // ROW_UNIT), (self.tile[axis] - 1) // ROW_UNIT) * ROW_UNIT
+        if possible := self.cuttable[axis] and size >= least:
+            self.tile[axis] = size
+        return possible
+
+    def fit_cache(self) -> None:
+        target, live = self.target, self.kept + _reused_bytes(self.sweep)
+        while self.tile[-1] > 4 * target.shortest_row and self.shrink(self.last, 16):
+            pass
+        own = target.cache * 3 // 4
+        for size, room, slack in (live, own, 12), (live, own, 6), (self.kept, target.ring_budget, 2):
+            for axis in range(1, len(self.tile)):
+                while size * self.plane() > room and self.shrink(axis, slack):
+                    pass
+
+    def follow_runs(self) -> int:
+        """If all updates go to private copies, give each thread a whole run. Returns the grain."""
+        runs = {(s.store.run, len(s.spans)) for s in self.sweep.stages if s.store and s.is_update}
+        if len(runs) != 1:
+            return 0
+        ((run, rank),) = runs
+        axis = len(self.tile) - rank
+        size = math.gcd(run, self.target.shortest_row) if axis else run
+        if not run or not self.cuttable[axis] or size <= self.halos[axis]:
+            return 0
+        self.tile[axis] = size
+        return run // size * math.prod(map(self.count, range(axis + 1, len(self.tile))))
+
+    def share_out(self) -> int:
+        """Cut until all threads have work. Returns the grain."""
+        target, ordered = self.target, _first_ordered_axis(self.sweep)
+        work = self.sweep.work * 4 // target.vector_bytes
+        threads = min(target.threads, work // target.task_work)
+
+        def tasks() -> int:
+            return math.prod(map(self.count, range(ordered)))
+
+        if threads <= 1 or not ordered:
+            return math.prod(map(self.count, range(len(self.tile))))
+        for wanted, slack in (TASKS_A_THREAD * threads, 48), (threads, 8), (threads, 2):
+            for axis in range(ordered):
+                while tasks() < wanted and self.shrink(axis, slack):
+                    pass
+        if tasks() < TASKS_A_THREAD * threads:
+            # With few tiles, a number that the threads divide matters more than a little overlap.
+            count = self.count(0)
+            count += -count % (threads // math.gcd(threads, tasks() // count))
+            if self.extents[0] // count > 4 * self.halos[0]:
+                self.tile[0] = -(-self.extents[0] // count)
+        in_order = math.prod(map(self.count, range(ordered, len(self.tile))))
+        return in_order * max(1, tasks() // (4 * TASKS_A_THREAD * threads))
 
 
 def _reused_bytes(sweep: Sweep) -> int:

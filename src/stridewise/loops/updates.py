@@ -6,7 +6,7 @@ import math
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
-from stridewise.ir import I32, I64, Block, Op, limits, ops, replaced
+from stridewise.ir import I32, I64, Block, Op, OpKind, limits, ops
 from stridewise.loops import folds, terms
 from stridewise.loops.graph import Graph
 from stridewise.loops.layout import TINY
@@ -53,35 +53,50 @@ def define_scatter(graph: Graph, op: Op) -> None:
             (combined,) = graph.combine(combiner, [old, terms.at(new, layer.source)])
             old = graph.settle(terms.choice(guard, combined, old), shape)
         graph.values[op.result] = old
-    elif kind and (copies := _private_copies(graph, index, domain, shape)) > 1:
-        # Each run of updates adds into a copy of its own, so runs may go to different threads.
-        run = -(-domain[0] // copies)
-        wide, split = (copies, *shape), replaced(domain, 0, copies, run)
-        copy, within, *rest = ix.position(split)
-        source = (ix.minimum(copy * run + within, domain[0] - 1), *rest)
-        fits, *index_in_copy = ix.compose((fits, *index), source)
-        fits = ix.all_of((fits, ix.less(copy * run + within, domain[0])))
-        base = graph.copy(terms.constant(identity(kind, old.dtype), old.dtype), wide)
-        parts = _push(
-            graph, base, terms.at(new, source), split, (copy, *index_in_copy), fits, combiner
-        )
-        (total,) = folds.reduce(graph, combiner, [parts], wide, (0,))
-        (result,) = graph.combine(combiner, [old, terms.at(total, (ix.ZERO, *ix.position(shape)))])
-        graph.values[op.result] = graph.settle(result, shape)
+    elif kind and (run := _run_length(graph, index, domain, shape)):
+        graph.values[op.result] = _push_privately(graph, op, kind, index, fits, run)
     else:
         graph.values[op.result] = _push(
             graph, graph.array(old, shape), new, domain, index, fits, combiner
         )
 
 
-def _private_copies(graph: Graph, index: Index, domain: Shape, shape: Shape) -> int:
-    """A power of two, fixed by the shapes, so that the sum's order is too."""
+def _run_length(graph: Graph, index: Index, domain: Shape, shape: Shape) -> int:
+    """Updates for each private copy, or 0 for none. Shapes fix it, and so the order of the sum."""
     if not domain or math.prod(domain) < 4 * graph.target.task_work:
-        return 1
+        return 0
     if any(x.names == {ix.axis_name(0)} and x.is_affine for x in index):
-        return 1
+        return 0
     worthwhile = min(MOST_COPIES, domain[0], 3 * math.prod(domain) // (2 * math.prod(shape)))
-    return 1 << max(worthwhile, 1).bit_length() - 1
+    run = -(-domain[0] // (1 << max(worthwhile, 1).bit_length() - 1))
+    run += -run % graph.target.shortest_row if math.prod(domain) == domain[0] else 0
+    return run if run < domain[0] else 0
+
+
+def _push_privately(
+    graph: Graph, op: Op, kind: OpKind, index: Index, fits: Expr, run: int
+) -> Term:
+    """Each run of updates goes into a copy of its own, so that runs may go to different threads.
+
+    A scatter that continues another of its kind adds to the same copies.
+    """
+    (operand, _, updates), (combiner,) = op.operands, op.regions
+    (shape, dtype), domain = operand.tile, updates.shape
+    here = ix.position(shape)
+    if all(map(terms.is_data, index)):
+        index, here, shape = (ix.flatten(index, shape),), (ix.flatten(here, shape),), (operand.tile.size,)
+    wide = (-(-domain[0] // run), *shape)
+    key = (kind, domain, wide)
+    old, parts = graph.private.get((operand, key)) or (graph.term(operand), None)
+    base = (
+        graph.array(parts, wide) if parts else graph.copy(terms.constant(identity(kind, dtype), dtype), wide)
+    )
+    index = (ix.floordiv(ix.position(domain)[0], run), *index)
+    parts = _push(graph, base, graph.term(updates), domain, index, fits, combiner, run)
+    graph.private[op.result, key] = old, parts
+    (total,) = folds.reduce(graph, combiner, [parts], wide, (0,))
+    (result,) = graph.combine(combiner, [old, terms.at(total, (ix.ZERO, *here))])
+    return graph.settle(result, operand.shape)
 
 
 def _push(
@@ -92,6 +107,7 @@ def _push(
     index: Index,
     fits: Expr,
     combiner: Block | None,
+    run: int = 0,
 ) -> Term:
     """Store element by element. Values and targets are computed beforehand, in vectors."""
     axes = [axis for axis, extent in enumerate(domain) if extent > 1]
@@ -104,10 +120,7 @@ def _push(
     elif not isinstance(new.detail, Func) or new.exprs != ix.position(extents):
         new = graph.define(new, extents, range(len(extents)))
     for axis, x in enumerate(targets):
-        if any(
-            isinstance(atom, ix.Lookup) and atom.names & {*ix.whole(extents)}
-            for atom in ix.atoms_in([x])
-        ):
+        if terms.is_data(x):
             last = base.shape[axis] - 1
             marked = ix.select(fits, ix.clamp(x, 0, last), ix.const(-1))
             dtype = I32 if last <= limits(I32)[1] else I64
@@ -118,5 +131,5 @@ def _push(
     result = Array(base.shape, base.dtype)
     if combiner:
         (new,) = graph.combine(combiner, [terms.read(result, targets), new])
-    graph.effects.append(Stage(spans_of(extents), new, Store(result, tuple(targets), base, fits)))
+    graph.effects.append(Stage(spans_of(extents), new, Store(result, tuple(targets), base, fits, run)))
     return terms.read(result, ix.position(base.shape))

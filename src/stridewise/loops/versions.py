@@ -14,7 +14,7 @@ from stridewise import index as ix
 from stridewise.index import Box, Expr
 from stridewise.loops import terms
 from stridewise.loops.frame import View
-from stridewise.loops.terms import Choice, Read, Term
+from stridewise.loops.terms import Choice, Const, Read, Term
 
 MOST_ROW_VERSIONS = 3
 MOST_STRETCHES = 4  # of a row, that get a loop of their own
@@ -57,7 +57,7 @@ def stretches(
     exprs = _tested(roots, name)
     pieces = ix.split(exprs, {name: span}, 32)
     longest = sorted(pieces, key=lambda piece: -piece.volume)[:MOST_STRETCHES]
-    small = terms.operations(*roots) < 32
+    small = sum(not isinstance(term, Const) for term in terms.walk(*roots)) < 32
     found: list[Stretch] = []
     done = span.start
     for piece in (piece for piece in pieces if piece in longest):

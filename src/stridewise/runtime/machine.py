@@ -33,7 +33,10 @@ def host() -> Processor:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:
         features = ""
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    name = llvm.get_host_cpu_name()
+    if name.startswith("znver") and name >= "znver3":
+        features += ",+fast-gather"  # LLVM avoids them here, but its lane-by-lane code is slower
+    return Processor(llvm.get_process_triple(), name, features)
 
 
 def llvm_version() -> str:

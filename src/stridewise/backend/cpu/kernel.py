@@ -78,7 +78,12 @@ def _for(f: Function, op: Op) -> list[str]:
     start, stop, *initials = op.operands
 
     def body(carries: list[str]) -> list[str]:
-        results = _emit_block(f, op.regions[0], carries)
+        counter = carries[0]
+        if any(inner.kind is ops.for_ for inner in op.regions[0].walk()):
+            # Strength reduction would keep a pointer for each row of each nest, all of them
+            # spilled, and take most of the compile time. So outer counters are hidden from it.
+            counter = f.let(f'call i64 asm "", "=r,0"(i64 {counter}) nounwind memory(none)')
+        results = _emit_block(f, op.regions[0], [counter, *carries[1:]])
         return [f.let(f"add nsw i64 {carries[0]}, {op['step']}"), *results]
 
     return _loop(
