@@ -19,6 +19,7 @@ from stridewise.index.algebra import (
     rewrite,
     select,
     substitute,
+    without_quotients,
 )
 from stridewise.index.expr import (
     FALSE,
@@ -152,4 +153,5 @@ __all__ = [
     "variable",
     "whole",
     "window",
+    "without_quotients",
 ]

@@ -262,6 +262,19 @@ def _assume(x: Expr, facts: tuple[Expr, ...]) -> Expr:
     return rewrite(x, decide)
 
 
+def without_quotients(x: Expr, facts: Iterable[Expr]) -> Expr:
+    """d * (y // d) = y - r, wherever the facts fix the remainder r."""
+    if x.is_affine:
+        return x
+    pinned = {atom: value for fact in facts for atom, value in _pinned_by(fact).items()}
+    for atom, scale in x.terms:
+        if isinstance(atom, FloorDiv) and scale % atom.detail == 0:
+            rest = rewrite(mod(atom.dividend, atom.detail), pinned.get)
+            if rest.is_constant:
+                x += (atom.dividend - rest) * (scale // atom.detail) - atom.expr * scale
+    return x
+
+
 def _lowest_given(x: Expr, condition: Expr) -> int:
     """A lower bound of x where the condition holds: x >= x - k*y wherever y >= 0."""
     lowest, scales = x.lo, dict(x.terms)

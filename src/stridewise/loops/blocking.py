@@ -15,7 +15,7 @@ def _traffic(plan: Plan) -> int:
 
 
 def depths(body: Plan, in_place: set[int], trips: Expr, target: Target) -> list[int]:
-    """The depths worth trying, best first."""
+    """The depths worth trying: the best if all goes well, then a shallower one."""
     sweeps = [step for step in body.steps if isinstance(step, Sweep)]
     if len(sweeps) < len(body.steps) or (moved := _traffic(body)) <= target.blocking_from:
         return []
@@ -31,11 +31,14 @@ def depths(body: Plan, in_place: set[int], trips: Expr, target: Target) -> list[
     def passes(depth: int) -> float:
         return (trips.constant // depth) * max(1, depth / 4) + trips.constant % depth
 
-    return sorted(range(2, deepest + 1), key=passes)[:3]
+    ranked = sorted(range(2, deepest + 1), key=passes)
+    return [*ranked[:1], *[depth for depth in ranked if 2 * depth <= ranked[0] + 1][:1]]
 
 
-def pays(single: Plan, deep: Pass, target: Target) -> bool:
+def pays(single: Plan, deep: Pass, target: Target, *, last_chance: bool) -> bool:
+    """Rings beyond a core's own cache are slower to fill, so there less may be done twice."""
     sweeps = [step for step in deep.body.steps if isinstance(step, Sweep)]
     largest = max(sweeps, key=lambda sweep: sweep.work)
+    strict = largest.ring_bytes > 2 * target.cache and not last_chance
     saves = _traffic(deep.body) < 0.7 * deep.depth * _traffic(single)
-    return saves and largest.overlap <= target.most_overlap
+    return saves and largest.overlap <= target.most_overlap / (2 if strict else 1)

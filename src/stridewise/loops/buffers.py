@@ -163,7 +163,8 @@ class _PlanEmitter:
             Value
         ] = []  # for each other carry: the current buffer, the next, and the one after
         for k, (initial, result) in enumerate(zip(loop.initials, loop.writes, strict=True)):
-            first, final = self._buffer(initial, homes), homes[result]
+            final = homes[result]
+            first = self._buffer(initial, homes) if initial else final
             if k in loop.in_place or result.nbytes <= LARGEST_LOCAL:
                 fixed[k] = final if k in loop.in_place else self._allocate(result, None)
                 self._copy(result, fixed[k], first)

@@ -9,10 +9,10 @@ from stridewise import index as ix
 from stridewise.index import Expr, Index
 from stridewise.ir import replaced
 from stridewise.loops import terms
+from stridewise.loops.layout import SHORTEST_ROW
 from stridewise.loops.plan import Stage, box_of, spans_of
 from stridewise.loops.terms import FOLD_VARIABLE, Choice, Fold, Read, Source, Term
 
-SHORTEST_ROW = 12  # a shorter period is better served by a pattern of lanes
 MOST_FIELDS = 200
 
 
@@ -102,8 +102,11 @@ def _in_rows(stage: Stage) -> Iterator[Stage]:
 def _tidied(stage: Stage) -> Term:
     """An index that has only one form where it stays inside its source may have it everywhere."""
     box = box_of(stage.spans)
+    guards = {(a.source, a.index): a.guards for a in stage.accesses if not a.is_lookup}
 
     def tidy(source: Source, index: Index) -> Term:
+        holding = guards.get((source, index), ())
+        index = tuple(ix.without_quotients(x, holding) for x in index)
         if (
             not all(x.is_affine for x in index)
             and (inside := ix.in_bounds(index, source.shape)) is not ix.TRUE

@@ -10,7 +10,7 @@ from stridewise.index import Shape
 from stridewise.ir import Block, Op, replaced
 from stridewise.loops import terms
 from stridewise.loops.graph import Graph
-from stridewise.loops.layout import SHORT_ROW, memory_order
+from stridewise.loops.layout import SHORT_ROW, memory_order, natural_shape
 from stridewise.loops.terms import FOLD_VARIABLE, Fold, Slot, Term
 
 ROWS_A_BLOCK = 32  # a fold across rows reads this many at once
@@ -23,10 +23,15 @@ def define_reduction(graph: Graph, op: Op) -> None:
     values = [graph.term(initial) for initial in op.operands[count:]]
     if op.operands[0].tile.size:
         elements = [graph.term(tile) for tile in op.operands[:count]]
-        totals = reduce(graph, combiner, elements, op.operands[0].shape, op["axes"])
-        kept = ix.position(op.results[0].shape)
-        for axis in op["axes"]:
-            kept = (*kept[:axis], ix.ZERO, *kept[axis:])
+        shape = op.operands[0].shape
+        parts = natural_shape(elements, shape)
+        parts = [part if k in op["axes"] else (shape[k],) for k, part in enumerate(parts)]
+        natural, owners = sum(parts, ()), [k for k, part in enumerate(parts) for _ in part]
+        at = ix.reshaped(ix.position(natural), natural, shape)
+        axes = tuple(axis for axis, owner in enumerate(owners) if owner in op["axes"])
+        totals = reduce(graph, combiner, [terms.at(x, at) for x in elements], natural, axes)
+        others = iter(ix.position(op.results[0].shape))
+        kept = [ix.ZERO if axis in axes else next(others) for axis in range(len(natural))]
         values = graph.combine(combiner, [*values, *(terms.at(total, kept) for total in totals)])
     for result, value in zip(op.results, values, strict=True):
         graph.values[result] = graph.settle(value, result.shape)

@@ -9,7 +9,7 @@ from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
 from stridewise.ir import I32, I64, Block, Op, Value, is_integral, limits, ops
 from stridewise.loops import terms
-from stridewise.loops.layout import memory_order
+from stridewise.loops.layout import memory_order, natural_shape
 from stridewise.loops.plan import Branch, Loop, Stage
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Apply, Array, Choice, Const, Func, Indexed, Read, Source, Term
@@ -109,6 +109,10 @@ class Graph:
         """A read of a func that computes the term, over only the axes that it depends on."""
         if isinstance(term, Const):
             return term
+        if order is None and (natural := sum(natural_shape([term], shape), ())) != shape:
+            term = terms.at(term, ix.reshaped(ix.position(natural), natural, shape))
+            inner = self.define(term, natural, memory_order([term], natural))
+            return terms.at(inner, ix.reshaped(ix.position(shape), shape, natural))
         order = memory_order([term], shape) if order is None else order
         extents = tuple(shape[axis] for axis in order)
         renamed = dict(zip(map(ix.axis_name, order), ix.position(extents), strict=True))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from stridewise import index as ix
 from stridewise.index import Expr, Shape
 from stridewise.loops.terms import Choice, Func, Read, Term, walk
 
 SHORT_ROW = 4  # a last axis this short holds the fields of a record, not a row
+SHORTEST_ROW = 12  # a shorter period is better served by a pattern of lanes
 TINY = 16  # elements of an array that is all written out
 LARGE = 1024
 
@@ -37,6 +39,19 @@ def memory_order(terms: list[Term], shape: Shape) -> list[int]:
             if rank > best_rank:
                 best, best_rank = order, rank
     return best
+
+
+def natural_shape(terms: Sequence[Term], shape: Shape) -> list[Shape]:
+    """Each axis as several, where the terms read what was flattened into it."""
+    exprs = [x for term in walk(*terms) if isinstance(term, Read) for x in term.exprs]
+    parts = []
+    for axis, extent in enumerate(shape):
+        digits = [extent]
+        for period, phase in ix.periods(exprs, ix.axis_name(axis)):
+            if period >= SHORTEST_ROW and period < digits[-1] and digits[-1] % period == phase == 0:
+                digits[-1:] = digits[-1] // period, period
+        parts.append(tuple(digits))
+    return parts
 
 
 class ShortAxes:

@@ -212,7 +212,7 @@ class Pass:
 class Loop:
     """Runs `count` trips, by as many of each pass as fit, or else for as long as `test` says."""
 
-    initials: list[Array]
+    initials: list[Array | None]  # none for a carry of which the trips write every element
     writes: list[Array]
     passes: list[Pass]
     count: int | Array | None
@@ -223,7 +223,8 @@ class Loop:
     def reads(self) -> list[Source]:
         plans = [each.body for each in self.passes] + ([self.test] if self.test else [])
         count = [self.count] if isinstance(self.count, Array) else []
-        return [*self.initials, *count, *(source for plan in plans for source in plan.reads)]
+        inner = (source for plan in plans for source in plan.reads)
+        return [*filter(None, self.initials), *count, *inner]
 
 
 @dataclass(eq=False)

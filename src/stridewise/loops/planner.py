@@ -19,7 +19,7 @@ from stridewise.loops.schedule import schedule
 from stridewise.loops.stages import TooLargeError, is_worth_recomputing, make_stages
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Array, Func, Term
-from stridewise.loops.updates import MOST_COPIES, define_scatter, define_slice_update
+from stridewise.loops.updates import MOST_COPIES, define_scatter, define_slice_update, is_filled
 from stridewise.passes.recovery import Recovery
 
 LONGEST_WRITTEN_OUT = (32, 4, 1)  # tried in turn, until the code is small enough
@@ -120,7 +120,7 @@ class _Planner:
         trip = Pass(1, next(self.counters), *self.block(body, graph, body.arguments, carried=True))
         in_place = find_reuses(trip.body, carried=True)
         return Loop(
-            _arrays(graph, op.operands), graph.bind(op.results), [trip], None, deciding, in_place
+            [*_arrays(graph, op.operands)], graph.bind(op.results), [trip], None, deciding, in_place
         )
 
     def _for(self, graph: Graph, op: Op) -> Loop:
@@ -129,14 +129,19 @@ class _Planner:
         count = trips.constant if trips.is_constant else graph.array(graph.term(stop), ())
         passes = [single := self._pass(graph, op.regions[0], 1, trips.hi)]
         in_place = find_reuses(single.body, carried=True)
-        for depth in blocking.depths(single.body, in_place, trips, self.target):
+        depths = blocking.depths(single.body, in_place, trips, self.target)
+        for depth in depths:
             deep = self._pass(graph, op.regions[0], depth, trips.hi)
             if find_reuses(deep.body, carried=True) == in_place and blocking.pays(
-                single.body, deep, self.target
+                single.body, deep, self.target, last_chance=depth == depths[-1]
             ):
                 passes = [deep] if isinstance(count, int) and count % depth == 0 else [deep, single]
                 break
-        return Loop(_arrays(graph, initials), graph.bind(op.results), passes, count, None, in_place)
+        firsts = [
+            None if k in in_place and is_filled(op, k, self.recovery) else array
+            for k, array in enumerate(_arrays(graph, initials))
+        ]
+        return Loop(firsts, graph.bind(op.results), passes, count, None, in_place)
 
     def _pass(self, graph: Graph, body: Block, depth: int, most_trips: int) -> Pass:
         """Blocking in time is no more than this: repeat the body, and schedule that."""

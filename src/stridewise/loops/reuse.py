@@ -42,4 +42,4 @@ def _updates(step: object) -> Iterator[tuple[Array, Array]]:
         stores = (stage.store for stage in step.stages if stage.store)
         yield from ((store.array, store.base) for store in stores if store.base)
     elif isinstance(step, Loop):
-        yield from ((step.writes[k], step.initials[k]) for k in step.in_place)
+        yield from ((step.writes[k], base) for k in step.in_place if (base := step.initials[k]))

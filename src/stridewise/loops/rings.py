@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from stridewise import index as ix
 from stridewise.index import Expr, Index
-from stridewise.ir import BOOL, I32, DType, Value, ops
+from stridewise.ir import BOOL, DType, Value, ops
 from stridewise.loops import terms
 from stridewise.loops.frame import View
 from stridewise.loops.intervals import Interval
@@ -31,9 +33,10 @@ class Ring:
         staging: bool,
     ) -> None:
         self.sweep, self.nest, self.dtype = sweep, nest, stage.dtype
-        # A mask is kept as wide as the floats that it selects among, to spare packing it.
+        # A mask is kept as wide as the numbers that it selects among, to spare packing it.
         self.widened = stage.dtype == BOOL and not stage.store and stage not in sweep.looked_up
-        dtype = I32 if self.widened else stage.dtype
+        widest = max(other.dtype.itemsize for other in sweep.stages)
+        dtype = np.dtype(f"i{widest}") if self.widened else stage.dtype
         self.is_shared = not staging
         shape = [rows]
         for axis in range(1, len(sweep.extents)):
@@ -95,13 +98,12 @@ class Ring:
                     distance = ix.mod(distance - gap.low, self.sweep.extents[axis]) + gap.low
                 moved[axis] += ix.clamp(distance, *gap) if gap.width else gap.low
         element = terms.read(self.view, self.index(real, moved, corner))
-        return (
-            terms.apply(ops.less, [element, terms.constant(0, I32)], BOOL)
-            if self.widened
-            else element
-        )
+        if not self.widened:
+            return element
+        return terms.apply(ops.less, [element, terms.constant(0, element.dtype)], BOOL)
 
     def stored(self, term: Term) -> Term:
         if not self.widened:
             return term
-        return terms.apply(ops.select, [term, terms.constant(-1, I32), terms.constant(0, I32)], I32)
+        ones, zeros = (terms.constant(bits, self.view.dtype) for bits in (-1, 0))
+        return terms.apply(ops.select, [term, ones, zeros], self.view.dtype)

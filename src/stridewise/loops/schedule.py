@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from stridewise import index as ix
@@ -33,6 +33,8 @@ class _OpenSweep:
         per_row = stage.folds_row or (len(stage.spans) < self.rank and bool(inner))
         if len(stage.spans) + per_row != self.rank or (per_row and stage.is_update):
             return False
+        if per_row and not stage.folds_row and not self._feeds_rows(stage):
+            return False  # one element at a time here, and in vectors in a later sweep
         if any(access.source in self.writers for access in stage.accesses) or not self._may_write(
             stage
         ):
@@ -53,6 +55,18 @@ class _OpenSweep:
         self.per_row, self.largest = marked, max(self.largest, stage, key=lambda s: s.volume)
         self.writers.update(dict.fromkeys(stage.writes, stage))
         return True
+
+    def _feeds_rows(self, stage: Stage) -> bool:
+        """Whether a stage with whole rows reads this one, which has one element for each."""
+        seen, pending = {stage}, [stage]
+        while pending:
+            for reader in self.readers[pending.pop()]:
+                if isinstance(reader, Stage) and reader not in seen:
+                    if len(reader.spans) + reader.folds_row == self.rank:
+                        return True
+                    seen.add(reader)
+                    pending += [reader] if len(reader.spans) == len(stage.spans) else []
+        return False
 
     def _may_write(self, stage: Stage) -> bool:
         """An update comes after all that reads its base, unless the two commute."""
@@ -130,13 +144,11 @@ def _grouped(
 
     def is_early(node: Node) -> bool:
         """An update that goes before other readers of its base costs a copy of it."""
-        bases = (
-            node.initials
-            if isinstance(node, Loop)
-            else node.reads[-1:]
-            if isinstance(node, Stage) and node.is_update
-            else []
-        )
+        bases: Iterable[Source] = ()
+        if isinstance(node, Loop):
+            bases = filter(None, node.initials)
+        elif isinstance(node, Stage) and node.is_update:
+            bases = node.reads[-1:]
         return any(
             reader not in done and reader is not node for base in bases for reader in readers[base]
         )

@@ -27,7 +27,7 @@ def is_streamed(sweep: Sweep, stage: Stage, target: Target) -> bool:
     if not stage.store or stage.is_update or not stage.spans or stage in sweep.per_row:
         return False
     address = ix.flatten(stage.store.index, stage.store.array.shape)
-    rank, length = len(stage.spans), len(stage.spans[-1])
+    rank, length = len(stage.spans), min(len(stage.spans[-1]), sweep.tile[-1])
     if ix.slope(address, ix.axis_name(rank - 1)) != 1:
         return False
     continues = ix.slope(address, ix.axis_name(rank - 2)) == length and stage not in sweep.rings

@@ -12,7 +12,7 @@ class Target:
     cache: int = 512 << 10  # bytes that a core has to itself
     shared_cache: int = 16 << 20  # bytes of the last level, for all cores
 
-    small_sweep: int = 4096  # elements up to which loops get one general version and no more
+    small_sweep: int = 128  # elements up to which loops get one general version and no more
     task_work: int = 40_000  # vector operations below which a second thread does not pay
     shortest_row: int = 1024  # elements: rows are not cut into shorter tiles than this
     fold_block: int = 4096  # elements that one running sum of vectors may take

@@ -206,6 +206,10 @@ def choice(guard: Expr, a: Term, b: Term) -> Term:
     a, b = _assuming(a, guard), _assuming(b, 1 - guard)
     if a is b:
         return a
+    if isinstance(a, Apply) and a.detail is b.detail and len(a.children) == 1:
+        (x,), (y,) = a.children, b.children
+        if x.dtype == y.dtype:
+            return apply(a.detail, [choice(guard, x, y)], a.dtype)
     if isinstance(a, Read) and isinstance(b, Read) and a.detail is b.detail:
         index = [ix.select(guard, *pair) for pair in zip(a.exprs, b.exprs, strict=True)]
         if sum(i.size for i in index) <= LARGEST_MERGED_INDEX:

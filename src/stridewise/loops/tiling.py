@@ -9,7 +9,7 @@ from collections import defaultdict
 from stridewise import index as ix
 from stridewise.index import Expr
 from stridewise.loops.intervals import Interval
-from stridewise.loops.plan import Sweep, framed
+from stridewise.loops.plan import Sweep, box_of, framed
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Array, Source
 
@@ -69,6 +69,12 @@ class _Tiler:
         target, live = self.target, self.kept + _reused_bytes(self.sweep)
         while self.tile[-1] > 4 * target.shortest_row and self.shrink(self.last, 16):
             pass
+        if (across := _transposed_axis(self.sweep, target)) is not None and self.cuttable[-1]:
+            # Each element of a row is from another cache line, which the next rows read too.
+            sizes = {self.last: ROW_UNIT, across: 4 * ROW_UNIT}
+            for axis in range(across, self.last + 1):
+                if self.cuttable[axis] and 4 * self.halos[axis] < sizes.get(axis, 1):
+                    self.tile[axis] = min(self.tile[axis], sizes.get(axis, 1))
         own = target.cache * 3 // 4
         for size, room, slack in (live, own, 12), (live, own, 6), (self.kept, target.ring_budget, 2):
             for axis in range(1, len(self.tile)):
@@ -111,6 +117,18 @@ class _Tiler:
                 self.tile[0] = -(-self.extents[0] // count)
         in_order = math.prod(map(self.count, range(ordered, len(self.tile))))
         return in_order * max(1, tasks() // (4 * TASKS_A_THREAD * threads))
+
+
+def _transposed_axis(sweep: Sweep, target: Target) -> int | None:
+    """The axis along which a large array lies in memory, if the sweep's rows cut across it."""
+    for stage in sweep.stages:
+        for access in stage.accesses if len(stage.spans) == len(sweep.extents) else ():
+            if isinstance(access.source, Array) and access.source.nbytes > target.cache:
+                address = ix.flatten(access.index, access.source.shape)
+                *outer, along = (abs(ix.slope(address, name) or 0) for name in box_of(stage.spans))
+                if along >= ROW_UNIT // 4 and 1 in outer:
+                    return outer.index(1)
+    return None
 
 
 def _reused_bytes(sweep: Sweep) -> int:

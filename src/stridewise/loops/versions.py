@@ -7,6 +7,7 @@ are the same terms, simplified for a part of the domain.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -57,7 +58,7 @@ def stretches(
     exprs = _tested(roots, name)
     pieces = ix.split(exprs, {name: span}, 32)
     longest = sorted(pieces, key=lambda piece: -piece.volume)[:MOST_STRETCHES]
-    small = sum(not isinstance(term, Const) for term in terms.walk(*roots)) < 32
+    small = _fits_twice(roots)
     found: list[Stretch] = []
     done = span.start
     for piece in (piece for piece in pieces if piece in longest):
@@ -79,6 +80,13 @@ def stretches(
             ]
             done = stop
     return found + _edge(range(done, span.stop), span, width)
+
+
+def _fits_twice(roots: Sequence[Term]) -> bool:
+    """Whether two vectors at a time, which hide each other's latency, would fit the registers."""
+    parts = [term for term in terms.walk(*roots) if not isinstance(term, Const)]
+    uses = Counter(child for term in parts for child in term.children)
+    return len(parts) < 32 or (len(parts) < 128 and sum(uses[term] > 1 for term in parts) <= 4)
 
 
 def _tested(roots: Sequence[Term], name: str) -> list[Expr]:

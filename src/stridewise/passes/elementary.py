@@ -35,7 +35,10 @@ LN2 = {
     F32: (0.693359375, -2.1219444005469057e-4),
     F64: (0.6931471803691238, 1.9082149292705877e-10),
 }
-HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
+HALF_PI = {
+    F32: (1.5707963267341256, 6.077100506506192e-11),
+    F64: (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21),
+}
 LARGEST_ANGLE = 2.0**20
 
 
@@ -152,7 +155,7 @@ def _circular(
     """`pick` takes the quadrant, and the sine and cosine of the angle within it."""
     b, angle = x.builder, x.to(F64)
     multiple, quadrant = _nearest(angle, 2 / math.pi)
-    for part in HALF_PI:
+    for part in HALF_PI[x.dtype]:
         angle = multiple.fma(-part, angle)
     r = angle.to(x.dtype)
     z = r * r

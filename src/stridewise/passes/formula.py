@@ -40,7 +40,14 @@ class Formula:
         return self.apply(ops.multiply_add, self, factor, addend)
 
     def polynomial(self, coefficients: Sequence[float]) -> Formula:
-        """Lowest power first."""
+        """Lowest power first. The even and the odd powers are summed apart, to halve the wait."""
+        if len(coefficients) > 4:
+            square = self * self
+            even, odd = (square._horner(coefficients[first::2]) for first in (0, 1))
+            return odd.fma(self, even)
+        return self._horner(coefficients)
+
+    def _horner(self, coefficients: Sequence[float]) -> Formula:
         result = self.fma(coefficients[-1], coefficients[-2])
         for coefficient in reversed(coefficients[:-2]):
             result = result.fma(self, coefficient)

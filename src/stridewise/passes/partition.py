@@ -73,23 +73,22 @@ def obstacle(op: Op) -> Left | None:
 
 
 def _better_in_xla(op: Op) -> Left | None:
-    if op.kind is ops.dot:
-        a, b = (operand.shape for operand in op.operands)
-        smaller = min(
-            (
-                [n for k, n in enumerate(shape) if k not in batch]
-                for shape, batch in zip((a, b), op["batch"], strict=True)
-            ),
-            key=math.prod,
-        )
-        products = math.prod(ops.dot_domain(a, b, op["batch"], op["contracted"]))
-        if products > SMALL_DOT and (
-            max(smaller, default=1) > SHORT_DOT or math.prod(smaller) > 4 * SHORT_DOT
-        ):
-            return Left(op, "a large dot is faster in XLA's library")
-    return next(
-        filter(None, (_better_in_xla(inner) for region in op.regions for inner in region.ops)), None
-    )
+    if op.kind is ops.dot and _is_large_dot(op):
+        return Left(op, "a large dot is faster in XLA's library")
+    inner = (_better_in_xla(inner) for region in op.regions for inner in region.ops)
+    return next(filter(None, inner), None)
+
+
+def _is_large_dot(op: Op) -> bool:
+    """Whether it needs a library's blocking. One that uses each element once does not."""
+    a, b = (operand.shape for operand in op.operands)
+    products = math.prod(ops.dot_domain(a, b, op["batch"], op["contracted"]))
+    if products <= max(SMALL_DOT, math.prod(a), math.prod(b)):
+        return False
+    pairs = zip((a, b), op["batch"], strict=True)
+    matrices = ([n for k, n in enumerate(shape) if k not in batch] for shape, batch in pairs)
+    smaller = min(matrices, key=math.prod)
+    return max(smaller, default=1) > SHORT_DOT or math.prod(smaller) > 4 * SHORT_DOT
 
 
 def _is_small_update(op: Op) -> bool:
