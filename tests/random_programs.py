@@ -306,7 +306,8 @@ def random_target(seed):
 def check_machine_code(seed):
     program, args = random_program(seed)
     with scheduled_for(random_target(seed)):
-        got = sw.jit(program, fallback=False)(*args)
+        donated = [(), (), (0,), (0, 1)][seed // 2 % 4][: 1 + seed % 2]
+        got = sw.jit(program, fallback=False, donate_argnums=donated)(*map(jnp.array, args))
     try:
         assert_close(got, jax.jit(program)(*args), 1e-3)
     except AssertionError:

@@ -102,8 +102,17 @@ def _lower_jit(context: Any, *args: Any, name: str, **params: Any) -> Any:
         name.rpartition(".")[2],
         fallback=fallback,
         local=_is_local(module.axis_context),
+        donated=[k for k, operand in enumerate(call.operands) if _is_donated(operand)],
     )
     return results
+
+
+def _is_donated(value: Any) -> bool:
+    function = value.owner.owner if isinstance(value.owner, ir.Block) else None
+    if function is None or "arg_attrs" not in function.attributes:
+        return False
+    marks = function.attributes["arg_attrs"][ir.BlockArgument(value).arg_number]
+    return "tf.aliasing_output" in marks or "jax.buffer_donor" in marks
 
 
 def _is_local(axes: Any) -> bool:

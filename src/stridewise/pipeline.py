@@ -9,7 +9,7 @@ from typing import TypeAlias
 from stridewise import loops
 from stridewise.backend.cpu import to_llvm
 from stridewise.ir import BF16, F16, Block, Rules, rewrite, to_text
-from stridewise.loops import Nests, Plan, Target
+from stridewise.loops import Aliases, Nests, Plan, Target
 from stridewise.passes.canonicalize import CANONICALIZE
 from stridewise.passes.contract import RECIPROCALS, contract
 from stridewise.passes.counted_loops import COUNT_LOOPS
@@ -32,18 +32,18 @@ def simplify(function: Block, trace: Trace = _untraced) -> Block:
     return trace("contract", contract(function))
 
 
-def plan(function: Block, target: Target, trace: Trace = _untraced) -> Plan:
-    return loops.plan_function(simplify(function, trace), target)
+def plan(function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = {}) -> Plan:
+    return loops.plan_function(simplify(function, trace), target, aliases)
 
 
-def nests(function: Block, target: Target, trace: Trace = _untraced) -> Nests:
-    made = loops.lower(plan(function, target, trace), target)
+def nests(function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = {}) -> Nests:
+    made = loops.lower(plan(function, target, trace, aliases), target)
     trace("loops", made.function)
     return made
 
 
-def llvm(function: Block, target: Target, trace: Trace = _untraced) -> str:
-    made = nests(function, target, trace)
+def llvm(function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = {}) -> str:
+    made = nests(function, target, trace, aliases)
     body = made.function
     if any(
         op.kind in ELEMENTARY.by_kind or any(r.dtype in (F16, BF16) for r in op.results)
@@ -53,8 +53,8 @@ def llvm(function: Block, target: Target, trace: Trace = _untraced) -> str:
     return to_llvm(Nests(body, made.arena, made.output_bytes), target)
 
 
-def kernel_key(function: Block, target: Target) -> str:
-    return cache.key_of(to_text(function), repr(target))
+def kernel_key(function: Block, target: Target, aliases: Aliases) -> str:
+    return cache.key_of(to_text(function), repr(target), repr(aliases))
 
 
 @functools.cache

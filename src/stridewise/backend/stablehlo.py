@@ -93,7 +93,7 @@ def _types(values: Iterable[Value]) -> list[Any]:
 
 
 def custom_call(
-    target: str, operands: Sequence[Any], types: Sequence[Any], attributes: Mapping[str, str]
+    target: str, operands: Sequence[Any], types: Sequence[Any], attributes: Mapping[str, str], aliases: Mapping[int, int]
 ) -> Any:
     """A call through XLA's typed FFI, on arrays in row-major order."""
 
@@ -103,6 +103,11 @@ def custom_call(
             [ir.DenseIntElementsAttr.get(order, type=ir.IndexType.get()) for order in orders]
         )
 
+    shared = (
+        f"#stablehlo.output_operand_alias<output_tuple_indices = [{j if len(types) > 1 else ''}], "
+        f"operand_index = {k}, operand_tuple_indices = []>"
+        for k, j in aliases.items()
+    )
     return ir.Operation.create(
         "stablehlo.custom_call",
         results=list(types),
@@ -113,6 +118,7 @@ def custom_call(
             "backend_config": ir.DictAttr.get(
                 {k: ir.StringAttr.get(v) for k, v in attributes.items()}
             ),
+            "output_operand_aliases": ir.Attribute.parse(f"[{', '.join(shared)}]"),
             "operand_layouts": layouts(operand.type for operand in operands),
             "result_layouts": layouts(types),
         },

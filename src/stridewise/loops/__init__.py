@@ -3,6 +3,7 @@
 from stridewise.loops.buffers import Nests, lower
 from stridewise.loops.plan import Plan
 from stridewise.loops.planner import plan_function
+from stridewise.loops.reuse import Aliases
 from stridewise.loops.target import Target
 
-__all__ = ["Nests", "Plan", "Target", "lower", "plan_function"]
+__all__ = ["Aliases", "Nests", "Plan", "Target", "lower", "plan_function"]

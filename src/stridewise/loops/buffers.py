@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +14,7 @@ from stridewise.loops.target import Target
 from stridewise.loops.terms import Array, Source
 from stridewise.passes.canonicalize import CANONICALIZE
 
+COPIES_A_TICKET = 4
 STAGGER = 17 * ops.CACHE_LINE  # between large arrays, so that their rows fall in different sets
 
 
@@ -77,9 +77,18 @@ class _PlanEmitter:
         )
 
     def _copy(self, array: Array, to: Value, source: Value) -> None:
-        if to is not source and array.size:
-            zero = self.b.constant(0)
-            self.b.emit(ops.copy, to, zero, source, zero, self.b.constant(array.size))
+        b, frame, size = self.b, self.frame, max(1, self.target.cache // array.dtype.itemsize)
+        if to is source or not array.size:
+            return
+        if array.size <= size:
+            b.emit(ops.copy, to, b.constant(0), source, b.constant(0), b.constant(array.size))
+            return
+        count = -(-array.size // size)
+        with b.region([INDEX, Buffer(U8)]) as task:
+            start = frame.bind(task.arguments[0], 0, count - 1) * size
+            at, length = map(frame.scalars.integer, (start, ix.minimum(array.size - start, size)))
+            b.emit(ops.copy, to, at, source, at, length)
+        b.emit(ops.parallel, count=count, grain=COPIES_A_TICKET, scratch=0, regions=[task])
 
     def plan(
         self,
@@ -89,10 +98,10 @@ class _PlanEmitter:
         outputs: Sequence[Value],
     ) -> None:
         heirs = {base: result for result, base in plan.reuses.items()}
-        homes: ChainMap[Source, Value] = ChainMap(
-            dict(zip((*plan.arguments, *plan.results), (*inputs, *outputs), strict=True)), outer
-        )  # type: ignore[arg-type]
+        given = zip((*plan.arguments, *plan.results), (*inputs, *outputs), strict=True)
+        homes: dict[Source, Value] = {**outer, **dict(given)}
         last_use = {source: step for step in plan.steps for source in (*step.reads, *step.writes)}
+        own: set[Source] = set()
         for step in plan.steps:
             for array in step.writes:
                 heir = array
@@ -100,6 +109,7 @@ class _PlanEmitter:
                     heir = heirs[heir]
                 if heir not in homes:
                     homes[heir] = self._allocate(heir, heir)
+                    own.add(heir)
                 homes[array] = homes[heir]
             match step:
                 case Sweep():
@@ -109,11 +119,7 @@ class _PlanEmitter:
                 case Branch():
                     self._branch(step, homes)
             for source in (*step.reads, *step.writes):
-                if (
-                    last_use[source] is step
-                    and source in homes.maps[0]
-                    and source not in (*plan.arguments, *plan.results)
-                ):
+                if last_use[source] is step and source in own:
                     self.arena.taken.pop(source, None)
 
     def _sweep(self, sweep: Sweep, homes: Mapping[Source, Value]) -> None:
@@ -146,52 +152,15 @@ class _PlanEmitter:
         self.b.emit(ops.case, choice, regions=regions)
 
     def _loop(self, loop: Loop, homes: Mapping[Source, Value]) -> None:
-        """A large carry swaps between its result and one spare, so that the last pass lands in the result.
-
-        A small one stays where it is, and one that is updated in place lives in its result.
-        """
-        b = self.b
-        trips = self._trip_ranges(loop, homes)
-        total = b.constant(0)
-        for each, (start, stop) in zip(loop.passes, trips, strict=False):
-            total = b(
-                ops.add, total, b(ops.divide, b(ops.subtract, stop, start), b.constant(each.depth))
-            )
-        odd = b(ops.not_equal, b(ops.and_, total, b.constant(1)), b.constant(0))
-        fixed: dict[int, Value] = {}
-        rotating: list[
-            Value
-        ] = []  # for each other carry: the current buffer, the next, and the one after
-        for k, (initial, result) in enumerate(zip(loop.initials, loop.writes, strict=True)):
-            final = homes[result]
-            first = self._buffer(initial, homes) if initial else final
-            if k in loop.in_place or result.nbytes <= LARGEST_LOCAL:
-                fixed[k] = final if k in loop.in_place else self._allocate(result, None)
-                self._copy(result, fixed[k], first)
-                continue
-            once = (
-                isinstance(loop.count, int)
-                and loop.count <= loop.passes[0].depth
-                and len(loop.passes) == 1
-            )
-            spare = final if once else self._allocate(result, (loop, k))
-            rotating += [
-                first,
-                *b.emit(
-                    ops.case,
-                    odd,
-                    regions=[Block(results=[spare, final]), Block(results=[final, spare])],
-                ),
-            ]
+        b, trips = self.b, self._trip_ranges(loop, homes)
+        fixed, rotating = self._carries(loop, homes, self._starts_in_results(loop, trips))
         types = [buffer.type for buffer in rotating]
         for each, (start, stop) in zip(loop.passes, trips, strict=False):
             with b.region([INDEX, *types]) as body:
                 trip = self.frame.variables[each.counter] = body.arguments[0]
                 is_new = b(ops.less, b(ops.subtract, trip, start), b.constant(2 * each.depth))
                 body.results = self._trip(loop, each, homes, fixed, body.arguments[1:], is_new)
-            rotating = list(
-                b.emit(ops.for_, start, stop, *rotating, step=each.depth, regions=[body])
-            )
+            rotating = [*b.emit(ops.for_, start, stop, *rotating, step=each.depth, regions=[body])]
         if loop.test:
             with b.region([INDEX, *types]) as test:
                 verdict = self._allocate(loop.test.results[0], None)
@@ -199,16 +168,44 @@ class _PlanEmitter:
                 test.results = [self._scalar(verdict)]
             with b.region([INDEX, *types]) as body:
                 trip, *buffers = body.arguments
-                buffers = self._trip(
-                    loop, loop.passes[0], homes, fixed, buffers, b(ops.less, trip, b.constant(2))
-                )
+                is_new = b(ops.less, trip, b.constant(2))
+                buffers = self._trip(loop, loop.passes[0], homes, fixed, buffers, is_new)
                 body.results = [b(ops.add, trip, b.constant(1)), *buffers]
-            rotating = list(b.emit(ops.while_, b.constant(0), *rotating, regions=[test, body])[1:])
-        for k, (result, buffer) in enumerate(
-            zip(loop.writes, _merged(fixed, rotating[::3]), strict=True)
-        ):
-            self._copy(result, homes[result], buffer)
+            rotating = [*b.emit(ops.while_, b.constant(0), *rotating, regions=[test, body])[1:]]
+        for k, buffer in enumerate(_merged(fixed, rotating[::3])):
+            self._copy(loop.writes[k], homes[loop.writes[k]], buffer)
             self.arena.taken.pop((loop, k), None)
+
+    def _starts_in_results(self, loop: Loop, trips: Sequence[tuple[Value, Value]]) -> Value:
+        """An odd number of passes does, so that the last one lands there too."""
+        b = self.b
+        total = b.constant(0)
+        for each, (start, stop) in zip(loop.passes, [] if loop.overwrites else trips, strict=False):
+            passes = b(ops.divide, b(ops.subtract, stop, start), b.constant(each.depth))
+            total = b(ops.add, total, passes)
+        return b(ops.not_equal, b(ops.and_, total, b.constant(1)), b.constant(0))
+
+    def _carries(
+        self, loop: Loop, homes: Mapping[Source, Value], starts_in_results: Value
+    ) -> tuple[dict[int, Value], list[Value]]:
+        """The buffers of carries that stay where they are, being small or updated in place.
+
+        And for each of the others, which swap between their result and one spare: the current
+        buffer, the next, and the one after.
+        """
+        fixed, rotating = {}, []
+        once = len(loop.passes) == 1 and loop.count == loop.passes[0].depth and not loop.overwrites
+        for k, (initial, result) in enumerate(zip(loop.initials, loop.writes, strict=True)):
+            final = homes[result]
+            first = self._buffer(initial, homes) if initial else final
+            if k in loop.in_place or result.nbytes <= LARGEST_LOCAL:
+                fixed[k] = final if k in loop.in_place else self._allocate(result, None)
+                self._copy(result, fixed[k], first)
+            else:
+                spare = final if once else self._allocate(result, (loop, k))
+                orders = [Block(results=[spare, final]), Block(results=[final, spare])]
+                rotating += [first, *self.b.emit(ops.case, starts_in_results, regions=orders)]
+        return fixed, rotating
 
     def _trip_ranges(self, loop: Loop, homes: Mapping[Source, Value]) -> list[tuple[Value, Value]]:
         b, ranges = self.b, []

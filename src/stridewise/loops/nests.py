@@ -82,6 +82,7 @@ class SweepEmitter:
         )
         return (
             stage in self.streamed
+            or self.sweep.overwrites
             or beyond
             or (self.sweep.is_cut(self.last) and bool(self.sweep.rings))
         )

@@ -138,6 +138,7 @@ class Sweep:
     per_row: set[Stage]  # stages with one element for each row
     overlap: float  # the share of work that is done twice
     ring_bytes: int = 0  # for one thread
+    overwrites: bool = False  # whether a result is in the memory of something that it reads
 
     @property
     def stages(self) -> list[Stage]:
@@ -218,6 +219,7 @@ class Loop:
     count: int | Array | None
     test: Plan | None
     in_place: set[int]  # carries that are updated where they lie
+    overwrites: bool = False  # whether a result is in the memory of its initial value
 
     @property
     def reads(self) -> list[Source]:

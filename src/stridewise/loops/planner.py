@@ -14,7 +14,7 @@ from stridewise.loops.fields import shape_stages
 from stridewise.loops.folds import define_reduction
 from stridewise.loops.graph import Graph
 from stridewise.loops.plan import LARGEST_LOCAL, Branch, Loop, Pass, Plan, Stage
-from stridewise.loops.reuse import find_reuses
+from stridewise.loops.reuse import Aliases, find_reuses, share_memory
 from stridewise.loops.schedule import schedule
 from stridewise.loops.stages import TooLargeError, is_worth_recomputing, make_stages
 from stridewise.loops.target import Target
@@ -25,9 +25,9 @@ from stridewise.passes.recovery import Recovery
 LONGEST_WRITTEN_OUT = (32, 4, 1)  # tried in turn, until the code is small enough
 
 
-def plan_function(function: Block, target: Target) -> Plan:
+def plan_function(function: Block, target: Target, aliases: Aliases) -> Plan:
     plan, _ = _Planner(function, target).block(function, None, function.arguments)
-    find_reuses(plan, carried=False)
+    share_memory(plan, aliases, target)
     return plan
 
 
@@ -101,7 +101,7 @@ class _Planner:
         elif op.kind is ops.case:
             arms = [self.block(arm, graph, [])[0] for arm in op.regions]
             for arm in arms:
-                find_reuses(arm, carried=False)
+                find_reuses(arm, {})
             graph.effects.append(
                 Branch(_arrays(graph, op.operands)[0], arms, graph.bind(op.results))
             )
@@ -116,9 +116,9 @@ class _Planner:
     def _while(self, graph: Graph, op: Op) -> Loop:
         test, body = op.regions
         deciding, _ = self.block(test, graph, test.arguments)
-        find_reuses(deciding, carried=False)
+        find_reuses(deciding, {})
         trip = Pass(1, next(self.counters), *self.block(body, graph, body.arguments, carried=True))
-        in_place = find_reuses(trip.body, carried=True)
+        in_place = _in_place(trip)
         return Loop(
             [*_arrays(graph, op.operands)], graph.bind(op.results), [trip], None, deciding, in_place
         )
@@ -128,11 +128,11 @@ class _Planner:
         trips = self.recovery.expr(stop)
         count = trips.constant if trips.is_constant else graph.array(graph.term(stop), ())
         passes = [single := self._pass(graph, op.regions[0], 1, trips.hi)]
-        in_place = find_reuses(single.body, carried=True)
+        in_place = _in_place(single)
         depths = blocking.depths(single.body, in_place, trips, self.target)
         for depth in depths:
             deep = self._pass(graph, op.regions[0], depth, trips.hi)
-            if find_reuses(deep.body, carried=True) == in_place and blocking.pays(
+            if _in_place(deep) == in_place and blocking.pays(
                 single.body, deep, self.target, last_chance=depth == depths[-1]
             ):
                 passes = [deep] if isinstance(count, int) and count % depth == 0 else [deep, single]
@@ -156,6 +156,10 @@ class _Planner:
         counter = next(self.counters)
         known = {trip: terms.indexed(ix.variable(counter, 0, most_trips - depth), I64)}
         return Pass(depth, counter, *self.block(body, graph, carries, known, carried=True))
+
+
+def _in_place(trip: Pass) -> set[int]:
+    return find_reuses(trip.body, {k: k for k in range(len(trip.body.arguments))})
 
 
 def _arrays(graph: Graph, values: Sequence[Value]) -> list[Array]:

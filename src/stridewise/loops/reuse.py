@@ -1,18 +1,27 @@
-"""Which updates can be made in place."""
+"""Which updates can be made in place, and how a result may take the memory of an argument."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
 
-from stridewise.loops.plan import Loop, Plan, Sweep
+from stridewise import index as ix
+from stridewise.loops import terms
+from stridewise.loops.intervals import NOWHERE_ELSE
+from stridewise.loops.plan import Branch, Loop, Plan, Sweep
+from stridewise.loops.schedule import schedule
+from stridewise.loops.stages import fields_of
+from stridewise.loops.target import Target
 from stridewise.loops.terms import Array, Source
 
+Aliases: TypeAlias = Mapping[int, int]  # for an argument, the result that may be in its memory
 
-def find_reuses(plan: Plan, *, carried: bool) -> set[int]:
+
+def find_reuses(plan: Plan, aliases: Aliases) -> set[int]:
     """Let an update take over its base where nothing reads that afterwards.
 
-    The arguments belong to the caller, except that in a loop's body, a chain of updates may lead
-    from a carry to its own next value. Returns the carries for which one does.
+    The arguments belong to the caller, except that a chain of updates may lead from one to the
+    result that is its alias. Returns the arguments for which one does.
     """
     uses: dict[Source, list[int]] = {array: [len(plan.steps)] for array in plan.results}
     for number, step in enumerate(plan.steps):
@@ -30,16 +39,71 @@ def find_reuses(plan: Plan, *, carried: bool) -> set[int]:
         end = argument
         while end in successors:
             end = successors[end]
-        if carried and end is plan.results[k]:
+        if k in aliases and end is plan.results[aliases[k]]:
             in_place.add(k)
         elif argument in successors:
             del plan.reuses[successors[argument]]
     return in_place
 
 
-def _updates(step: object) -> Iterator[tuple[Array, Array]]:
+def _updates(step: Sweep | Loop | Branch) -> Iterator[tuple[Array, Array]]:
     if isinstance(step, Sweep):
         stores = (stage.store for stage in step.stages if stage.store)
         yield from ((store.array, store.base) for store in stores if store.base)
     elif isinstance(step, Loop):
         yield from ((step.writes[k], base) for k in step.in_place if (base := step.initials[k]))
+
+
+def share_memory(plan: Plan, aliases: Aliases, target: Target) -> None:
+    """Make a plan right for results that *are* in their arguments' memory.
+
+    One that might overwrite what is still to be read is made elsewhere, and copied at the end.
+    """
+    in_place, copies = find_reuses(plan, aliases), []
+    for k, j in aliases.items():
+        result = plan.results[j]
+        if k not in in_place and not _may_overwrite(plan, plan.arguments[k], result):
+            plan.results[j] = Array(result.shape, result.dtype)
+            copies += fields_of(plan.results[j], terms.read(result, ix.position(result.shape)), [])
+    plan.steps += schedule(copies, plan.results, target)[0]
+
+
+def _may_overwrite(plan: Plan, argument: Array, result: Array) -> bool:
+    first = result
+    while first in plan.reuses:
+        first = plan.reuses[first]
+    steps = plan.steps
+    while steps and first not in steps[0].writes:
+        steps = steps[1:]
+    if not steps or any(argument in step.reads for step in steps[1:]):
+        return False
+    step = steps[0]
+    if argument not in step.reads:
+        return True
+    if isinstance(step, Loop):
+        k = step.writes.index(first)
+        only_starts = step.reads.count(argument) == step.initials.count(argument)
+        if safe := only_starts and step.initials[k] is argument and k not in step.in_place:
+            step.overwrites = True
+        return safe
+    if safe := isinstance(step, Sweep) and _reads_only_ahead(step, argument, first):
+        step.overwrites = True
+    return safe
+
+
+def _reads_only_ahead(sweep: Sweep, argument: Array, result: Array) -> bool:
+    """Whether each element is read only for its own place, before that place is written."""
+    stages = [(nest, stage) for nest in sweep.nests for stage in nest.stages]
+    (home, writer), *others = [pair for pair in stages if result in pair[1].writes]
+    assert writer.store
+    if others or any(stage.is_update for _, stage in stages):
+        return False
+    return all(
+        (stage.spans, access.index) == (writer.spans, writer.store.index)
+        and nest.lag <= home.lag
+        and sweep.nests.index(nest) <= sweep.nests.index(home)
+        and set(nest.reach) == {NOWHERE_ELSE}
+        for nest, stage in stages
+        for access in stage.accesses
+        if access.source is argument
+    )

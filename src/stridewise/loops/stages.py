@@ -50,13 +50,14 @@ def make_stages(
     roots = [Stage(root.spans, root.body, root.store) for root in roots]
     for array, term in graph.stored.items():
         if array.size:
-            roots += _fields(array, term, short.of_stored(term, array.shape))
+            roots += fields_of(array, term, short.of_stored(term, array.shape))
     inliner = _Inliner(recomputed, graph.unrolled > 1)
     stages = inliner.run(roots)
     return _without_copies(stages), inliner.funcs
 
 
-def _fields(array: Array, term: Term, written_out: list[int]) -> Iterable[Stage]:
+def fields_of(array: Array, term: Term, written_out: list[int]) -> Iterable[Stage]:
+    """The stages that store a term: one for each place along the axes that are written out."""
     axes = [k for k, extent in enumerate(array.shape) if extent > 1 and k not in written_out]
     shape = tuple(array.shape[axis] for axis in axes)
     for values in itertools.product(*(range(array.shape[axis]) for axis in written_out)):

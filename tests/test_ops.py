@@ -1,0 +1,228 @@
+"""Each op, in each type, as our machine code."""
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from jax import lax
+from support import agrees, assert_close, noise
+
+import stridewise as sw
+
+INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
+FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
+
+
+@pytest.fixture(autouse=True)
+def wide_types():
+    with jax.enable_x64(True):
+        yield
+
+
+def awkward(dtype):
+    if dtype in INTEGERS:
+        lo, hi = np.iinfo(dtype).min, np.iinfo(dtype).max
+        values = [lo, lo + 1, hi, hi - 1, 0, 1, 2, 3, 7, 8, 31, 32, 64, 100, -1, -2, -7]
+        return np.array([v for v in values if lo <= v], dtype)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    sizes = [0.0, 0.3, 0.5, 1, 1.5, 2, 2.5, 3, 127.5, 300, 60000, largest, np.inf]
+    return np.array([*sizes, *np.negative(sizes), np.nan]).astype(dtype)
+
+
+def pairs(dtype):
+    return [grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype))]
+
+
+def same_bits(functions, *args):
+    def fn(*args):
+        return {name: f(*args) for name, f in functions.items()}
+
+    got, want = sw.jit(fn, fallback=False)(*args), jax.jit(fn)(*args)
+    for name in functions:
+        a, b = np.asarray(got[name]), np.asarray(want[name])
+        if b.dtype.kind not in "biu":
+            a, b = (np.where(x != x, np.nan, x.astype(float)).view(np.int64) for x in (a, b))
+        np.testing.assert_array_equal(a, b, name)
+
+
+def named(*functions):
+    return {f.__name__: f for f in functions}
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integer_arithmetic_wraps_and_never_traps(dtype):
+    shifts = lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic
+    binary = lax.add, lax.sub, lax.mul, lax.div, lax.rem, lax.max, lax.min, lax.lt, lax.ge, lax.ne
+    same_bits(named(*binary, *shifts, lax.bitwise_xor, jnp.floor_divide, jnp.mod), *pairs(dtype))
+    unary = lax.neg, jnp.abs, lax.sign, lax.bitwise_not, lax.population_count, lax.clz
+    by_constants = {f"by {n}": lambda x, n=n: x // n + x % n for n in (1, 3, 8)}
+    same_bits(named(*unary) | by_constants, awkward(dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_float_arithmetic_keeps_nan_infinity_and_signed_zero(dtype):
+    same_bits(named(lax.add, lax.sub, lax.mul, lax.lt, lax.le, lax.eq, lax.ne), *pairs(dtype))
+    unary = lax.neg, lax.abs, lax.sign, lax.floor, lax.ceil, lax.round, jnp.rint, lax.is_finite
+    same_bits(named(*unary, lax.sqrt), awkward(dtype))
+    agrees(lambda a, b: (lax.max(a, b), lax.min(a, b), lax.rem(a, b)), *pairs(dtype))
+
+
+@pytest.mark.parametrize("source", [np.bool_, *INTEGERS, *FLOATS])
+def test_conversions(source):
+    values = np.array([True, False] * 9) if source is np.bool_ else awkward(source)
+    targets = [np.bool_, *INTEGERS, *FLOATS]
+    same_bits({np.dtype(t).name: lambda x, t=t: x.astype(t) for t in targets}, values)
+
+
+def test_bitcasts_between_widths():
+    words = noise(5, 24, dtype=np.int32) * 0x01020305
+    agrees(lambda x: [x.view(t) for t in (np.uint8, np.int16, np.int64, np.uint32)], words)
+
+
+FUNCTIONS = {
+    lax.exp: np.exp,
+    lax.expm1: np.expm1,
+    lax.log: np.log,
+    lax.log1p: np.log1p,
+    lax.tanh: np.tanh,
+    lax.sin: np.sin,
+    lax.cos: np.cos,
+    lax.tan: np.tan,
+    lax.cbrt: np.cbrt,
+    lax.rsqrt: lambda x: 1 / np.sqrt(x),
+    lax.logistic: lambda x: 1 / (1 + np.exp(-x)),
+    lax.atan2: np.arctan2,
+    lax.pow: np.power,
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda f: f.__name__)
+def test_elementary_functions_within_four_ulp(function, dtype):
+    rng, format = np.random.default_rng(0), np.finfo(dtype)
+
+    def sample():
+        spread = rng.choice([-1, 1], 4000) * 2 ** rng.uniform(format.minexp, format.maxexp - 1, 4000)
+        near = [rng.uniform(-scale, scale, 4000) for scale in (1, 10, 100, 800, 1e6)]
+        return np.concatenate([spread, *near, np.arange(1, 4000) * np.pi / 2]).astype(dtype)
+
+    args = [np.concatenate([sample(), special]) for special in pairs(dtype)]
+    args = args if function in (lax.atan2, lax.pow) else args[:1]
+    got = np.asarray(sw.jit(function, fallback=False)(*args))
+    with np.errstate(all="ignore"):
+        want = FUNCTIONS[function](*(x.astype(np.longdouble) for x in args)).astype(dtype)
+    np.testing.assert_allclose(got, want, 4 * format.eps, 4 * format.tiny)
+    assert (np.signbit(got) == np.signbit(want))[want == 0].all()
+
+
+def test_chlo_ops_are_decomposed():
+    functions = jnp.arcsin, jnp.arccos, jnp.sinh, jnp.arctanh, lax.erf, lax.erf_inv, lax.lgamma
+    agrees(lambda x: [f(x) for f in (*functions, lax.digamma, jnp.square)], 0.5 + 0.4 * noise(70))
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int64, ml_dtypes.bfloat16, np.float32])
+def test_shape_ops(dtype):
+    def fn(x, n):
+        padding = [(1, -1, 2), (-2, 3, 0), (0, 1, 1)]
+        return (
+            lax.pad(x, x[0, 0, 1], padding),
+            x.transpose(2, 0, 1)[::-1, 1::2].reshape(-1, 2),
+            jnp.concatenate([x, x[:, :2] [:, ::-1], jnp.ones_like(x)], 1),
+            lax.dynamic_slice(x, (n, -n, n + 90), (2, 3, 20)),
+            lax.dynamic_update_slice(x, x[:2, 3:, :18], (n, n, n)),
+            jnp.tile(x[0], (2, 3)),
+        )
+
+    agrees(fn, (noise(4, 6, 37, dtype=np.uint8) % 3).astype(dtype), np.int64(3), tolerance=0)
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1, 2, (0, 2)])
+def test_reductions(axis):
+    def fn(x):
+        ordered = [] if axis == (0, 2) else [x.argmax(axis), (x > 0).argmin(axis)]
+        return x.sum(axis), x.max(axis), (x > 0.99).any(axis), (1 + x / 99).prod(axis), *ordered
+
+    x = noise(3, 70, 45)
+    agrees(fn, x, tolerance=1e-4)
+    x[1, 5, 7] = np.nan  # XLA's own maximum sometimes loses a NaN
+    assert_close(sw.jit(fn, fallback=False)(x), tuple(map(np.asarray, fn(x))), 1e-4)
+
+
+def test_long_sums_stay_accurate():
+    x = np.full((1 << 21, 5), 0.1, np.float32)
+    total, columns = sw.jit(lambda x: (x.reshape(-1).sum(), x.sum(0)), fallback=False)(x)
+    np.testing.assert_allclose(total, 0.1 * x.size, 1e-5)
+    np.testing.assert_allclose(columns, 0.1 * len(x), 1e-5)
+
+
+def test_windows_and_running_totals():
+    def fn(x):
+        return (
+            lax.reduce_window(x, 0, lax.add, (3, 20), (2, 3), ((1, 2), (0, 5)), (2, 1), (1, 2)),
+            *(f(x, axis, reverse) for f in (lax.cumsum, lax.cummax) for axis, reverse in modes),
+        )
+
+    modes = (0, False), (1, False), (1, True)
+    agrees(fn, noise(9, 601, dtype=np.int64))
+
+
+def test_a_cumulative_sum_takes_linear_work():
+    small, large = (sw.explain(jnp.cumsum, jax.ShapeDtypeStruct((n,), "f")).regions[0] for n in (1 << 22, 1 << 26))
+    assert large.bytes_moved < 20 * small.bytes_moved
+
+
+@pytest.mark.parametrize("mode", ["clip", "fill"])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.int64, np.uint64])
+def test_indices_that_are_data(mode, dtype):
+    def fn(x, at):
+        return (
+            x.at[at].get(mode=mode, fill_value=5),
+            x.at[at, at[::-1]].get(mode=mode, fill_value=5),
+            x.at[:, at].add(x[:, : len(at)], mode=mode),
+            x.at[at, at].max(x[0, : len(at)], mode=mode),
+        )
+
+    agrees(fn, noise(9, 40, dtype=np.int32), awkward(dtype))
+
+
+def test_a_scatter_into_several_arrays_stays_with_xla():
+    text = """func.func @main(%a: tensor<6xf32>, %b: tensor<6xi32>, %at: tensor<4x1xi32>,
+                             %u: tensor<4xf32>, %v: tensor<4xi32>) -> (tensor<6xf32>, tensor<6xi32>) {
+      %r:2 = "stablehlo.scatter"(%a, %b, %at, %u, %v) ({
+      ^bb0(%x: tensor<f32>, %i: tensor<i32>, %y: tensor<f32>, %j: tensor<i32>):
+        %wins = stablehlo.compare GT, %y, %x : (tensor<f32>, tensor<f32>) -> tensor<i1>
+        %z = stablehlo.select %wins, %y, %x : tensor<i1>, tensor<f32>
+        %k = stablehlo.select %wins, %j, %i : tensor<i1>, tensor<i32>
+        stablehlo.return %z, %k : tensor<f32>, tensor<i32>
+      }) {scatter_dimension_numbers = #stablehlo.scatter<inserted_window_dims = [0],
+          scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}
+      : (tensor<6xf32>, tensor<6xi32>, tensor<4x1xi32>, tensor<4xf32>, tensor<4xi32>)
+      -> (tensor<6xf32>, tensor<6xi32>)
+      return %r#0, %r#1 : tensor<6xf32>, tensor<6xi32> }"""
+    args = np.zeros(6, "f"), np.zeros(6, "i"), np.int32([[2], [9], [2], [4]])
+    with pytest.raises(sw.Error, match="several arrays at once"):
+        sw.compile(text, fallback=False)
+    best, which = sw.compile(text)(*args, np.float32([3, 5, 1, 2]), np.arange(1, 5, dtype="i"))
+    assert best.tolist() == [0, 0, 3, 0, 2, 0] and which.tolist() == [0, 0, 1, 0, 4, 0]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
+def test_dots(dtype):
+    def fn(a, b):
+        return a @ b, jnp.einsum("bij,bjk->kb", a, b), a[0] @ b[0, :, 0], jnp.vdot(a, a)
+
+    a, b = (noise(*shape, dtype=dtype) for shape in ((5, 3, 19), (5, 19, 4)))
+    agrees(fn, a, b, tolerance=4e-3 if dtype == np.float16 else 1e-5)
+
+
+@pytest.mark.parametrize("n", [-1, 0, 1, 2, 27])
+def test_control_flow(n):
+    def fn(x, n):
+        def collatz(state):
+            return jnp.where(state[0] % 2, 3 * state[0] + 1, state[0] // 2), jnp.roll(state[1], 1)
+
+        arms = [jnp.negative, lambda x: lax.fori_loop(0, n, lambda i, x: x + i, x), jnp.flip]
+        return lax.while_loop(lambda state: state[0] > 1, collatz, (n, x)), lax.switch(n, arms, x)
+
+    agrees(fn, noise(70), np.int64(n))

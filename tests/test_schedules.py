@@ -1,0 +1,161 @@
+"""Every schedule, forced onto small odd shapes with tiny tiles, gives the interpreter's result."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from random_programs import check_loop_nests, check_machine_code
+from support import assert_close, interpret_nests, noise, read, scheduled_for, stablehlo
+
+import stridewise as sw
+from stridewise import pipeline
+from stridewise.ir import interpret, ops
+from stridewise.loops import Target
+from stridewise.loops.plan import Loop
+from stridewise.loops.summary import sweeps_of
+
+TINY = Target(
+    threads=3,
+    cache=512,
+    shared_cache=1 << 20,
+    small_sweep=0,
+    task_work=1,
+    shortest_row=8,
+    fold_block=8,
+    blocking_from=0,
+    most_overlap=100,
+    streaming_from=0,
+)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_programs_as_machine_code(seed):
+    check_machine_code(seed)
+
+
+@pytest.mark.parametrize("seed", range(100, 125))
+def test_random_programs_stay_inside_their_buffers(seed):
+    check_loop_nests(seed)
+
+
+def planned(fn, *args, target=TINY):
+    """The plan, once both its nests and its machine code have agreed with the interpreter."""
+    function = read(stablehlo(fn, *args))
+    want = interpret(function, *args)
+    assert_close(interpret_nests(function, target, *args), want)
+    with scheduled_for(target):
+        assert_close(sw.compile(stablehlo(fn, *args), fallback=False)(*args), want)
+    return pipeline.plan(function, target)
+
+
+def loop_of(plan):
+    (loop,) = (step for step in plan.steps if isinstance(step, Loop))
+    return loop
+
+
+def fixed_edges(_, u):
+    return u.at[1:-1, 1:-1].set(u[:-2, 1:-1] - u[2:, 1:-1] + 3 * u[1:-1, 2:] + u[1:-1, :-2])
+
+
+def periodic_edges(_, u):
+    return jnp.roll(u, 1, 0) - jnp.roll(u, -1, 1) + 3 * jnp.roll(u, (-1, 2), (0, 1))
+
+
+@pytest.mark.parametrize("step", [fixed_edges, periodic_edges])
+@pytest.mark.parametrize("steps", [4, 7])
+def test_time_steps_are_blocked(step, steps):
+    u = noise(79, 27, dtype=np.int32)
+    deep = loop_of(planned(lambda u: lax.fori_loop(0, steps, step, u), u)).passes[0]
+    (sweep,) = sweeps_of(deep.body)
+    assert deep.depth > 1 and sweep.rings and sweep.tile != sweep.extents
+
+
+@pytest.mark.parametrize("steps", [-1, 0, 1, 2, 3, 4, 5, 9])
+def test_any_trip_count_lands_in_the_result(steps):
+    args = noise(19, 21, dtype=np.int32), np.int32(steps)
+    loop = loop_of(planned(lambda u, n: lax.fori_loop(0, n, periodic_edges, u), *args))
+    assert [each.depth for each in loop.passes] == [4, 1]
+
+
+def test_a_stencil_of_a_stencil_is_one_sweep():
+    plan = planned(lambda u: fixed_edges(0, periodic_edges(0, u)), noise(31, 37))
+    assert [len(sweep.rings) for sweep in sweeps_of(plan)] == [1]
+
+
+def test_large_results_bypass_the_cache():
+    function = read(stablehlo(lambda u: periodic_edges(0, u), u := noise(9, 67)))
+    for threshold, streams in (0, True), (1 << 20, False):
+        target = dataclasses.replace(TINY, streaming_from=threshold, shortest_row=1024)
+        kinds = {op.kind for op in pipeline.nests(function, target).function.walk()}
+        assert (ops.stream in kinds) == streams
+        planned(lambda u: periodic_edges(0, u), u, target=target)
+
+
+def test_records_move_in_whole_vectors():
+    def fn(x):
+        return jnp.stack([x[..., 1] * x[..., 2], x[..., 0], jnp.roll(x[..., 2], 1, 0)], -1)
+
+    planned(fn, x := noise(7, 41, 3))
+    nests = pipeline.nests(read(stablehlo(fn, x)), TINY).function
+    assert all(op.result.shape for op in nests.walk() if op.kind is ops.load)
+    assert ops.load_each not in {op.kind for op in nests.walk()}
+
+
+def test_an_affine_scatter_add_is_a_gather():
+    at = jnp.arange(40)[:, None] + jnp.arange(3)
+    plan = planned(lambda x: jnp.zeros(42).at[at].add(x), noise(40, 3))
+    assert not any(stage.is_update for sweep in sweeps_of(plan) for stage in sweep.stages)
+
+
+def test_strided_updates_fuse():
+    def fn(u):
+        for i in 1, 2:
+            u = u.at[i:-1:2, i:-1:2].set(u[i - 1 : -2 : 2, i:-1:2] + u[i:-1:2, i + 1 :: 2])
+        return u
+
+    assert len(planned(fn, noise(33, 41)).steps) == 1
+
+
+def test_a_scan_neither_copies_its_inputs_nor_clears_its_outputs():
+    def fn(xs):
+        return lax.scan(lambda total, x: (total + x, total * x), xs[0], xs)[1]
+
+    loop = loop_of(planned(fn, noise(11, 70)))
+    assert len(loop.initials) == 2 and loop.in_place == {1} and loop.initials[1] is None
+
+
+def test_an_output_that_a_loop_leaves_partly_unwritten_keeps_its_initial_value():
+    def fn(x):
+        return lax.fori_loop(0, 10, lambda i, y: lax.dynamic_update_slice(y, x[:1], (i, 0)), -x)
+
+    assert loop_of(planned(fn, noise(11, 70))).initials[-1] is not None
+
+
+def test_a_sum_over_a_flattened_stencil_keeps_its_rows():
+    plan = planned(lambda u: jnp.vdot(u, periodic_edges(0, u)), noise(44, 23), target=Target())
+    assert next(sweeps_of(plan)).extents == (44, 23)
+
+
+def test_a_transpose_is_tiled():
+    target = dataclasses.replace(TINY, threads=1, shortest_row=1024)
+    (sweep,) = sweeps_of(planned(lambda x: x.T + 1, noise(150, 17), target=target))
+    assert sweep.tile[-1] < sweep.extents[-1]
+
+
+@pytest.mark.parametrize("shape", [(3001,), (301, 7)])
+def test_sums_have_the_same_bits_at_any_thread_count(shape):
+    def fn(x, at):
+        bins = jnp.zeros(13).at[at].add(x).at[(at + 1) % 13].add(x * x)
+        return bins, x.sum(), (x * jnp.roll(x, 1, 0)).sum(0)
+
+    args = noise(*shape), noise(*shape, dtype=np.int32) % 15
+    results = []
+    for threads in 1, 2, 5:
+        target = dataclasses.replace(TINY, threads=threads)
+        with scheduled_for(target):
+            results.append([np.asarray(x).tobytes() for x in sw.jit(fn, fallback=False)(*args)])
+    assert results[0] == results[1] == results[2]
+    stores = [s.store for sweep in sweeps_of(planned(fn, *args)) for s in sweep.stages if s.store]
+    assert sum(bool(store.run) for store in stores) == 2
