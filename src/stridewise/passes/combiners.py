@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from stridewise.ir import BOOL, Block, DType, OpKind, is_integral, limits, ops
+from stridewise.index import Shape
+from stridewise.ir import BOOL, Block, Builder, DType, OpKind, Value, is_integral, limits, ops
 
 _COMMUTATIVE = (ops.add, ops.multiply, ops.minimum, ops.maximum, ops.and_, ops.or_, ops.xor)
 
@@ -32,3 +33,9 @@ def identity(kind: OpKind, dtype: DType) -> Any:
     if kind is ops.and_:
         return True if dtype == BOOL else lo + hi
     return 1 if kind is ops.multiply else -0.0
+
+
+def reduced_by(b: Builder, kind: OpKind, tile: Value, initial: Value, axes: Shape) -> Value:
+    with b.region(2 * [initial.type]) as region:
+        region.results = [b(kind, *region.arguments)]
+    return b(ops.reduce, tile, initial, axes=axes, regions=[region])

@@ -16,23 +16,16 @@ from stridewise.ir import (
     Op,
     OpKind,
     Rules,
-    Tile,
     Value,
     ops,
     replaced,
 )
-from stridewise.passes.combiners import commutative_kind
+from stridewise.passes.combiners import commutative_kind, reduced_by
 
 DECOMPOSE = Rules()
 
 SCAN_RADIX = 8
 LONGEST_WRITTEN_OUT = 16  # taps of a window along one axis
-
-
-def _reduced(b: Builder, kind: OpKind, tile: Value, initial: Value, axes: tuple[int, ...]) -> Value:
-    with b.region(2 * [Tile((), tile.dtype)]) as region:
-        region.results = [b(kind, *region.arguments)]
-    return b(ops.reduce, tile, initial, axes=axes, regions=[region])
 
 
 def _accumulator(dtype: DType) -> DType:
@@ -53,7 +46,7 @@ def sum_products(b: Builder, op: Op) -> Value:
     times, plus = (ops.and_, ops.or_) if dtype == BOOL else (ops.multiply, ops.add)
     summed = tuple(range(len(op.result.shape), len(domain)))
     return b.convert(
-        _reduced(b, plus, b(times, *factors), b.constant(0, dtype), summed), op.result.dtype
+        reduced_by(b, plus, b(times, *factors), b.constant(0, dtype), summed), op.result.dtype
     )
 
 
@@ -64,7 +57,7 @@ def accumulate_wide(b: Builder, op: Op) -> Value | None:
     if kind not in (ops.add, ops.multiply) or _accumulator(dtype) == dtype:
         return None
     tile, initial = (b.convert(operand, F32) for operand in op.operands)
-    return b.convert(_reduced(b, kind, tile, initial, op["axes"]), dtype)
+    return b.convert(reduced_by(b, kind, tile, initial, op["axes"]), dtype)
 
 
 @DECOMPOSE.on(ops.reduce_window)

@@ -80,26 +80,37 @@ class Recovery:
                     self._exprs[result] = expr
 
     def _recover(self, op: Op, result: Value) -> Expr | None:
-        exact = self._apply(op)
+        exact, (lo, hi) = self._apply(op), limits(result.dtype)
         if exact is None or exact.size > LARGEST_EXPRESSION:
-            table = op["value"].array if op.kind is ops.constant else self._constant(result)
-            if table is not None and not table.shape:
-                return ix.const(int(table))
-            fitted = None if table is None else ix.fit(table)
-            if fitted is not None:
-                return ix.nonnegative(fitted - 1) if result.dtype == BOOL else fitted
-            return (
-                None if table is None else _unexplained(result, int(table.min()), int(table.max()))
-            )
-        lo, hi = limits(result.dtype)
-        computed = op.kind.elementwise and not exact.is_constant
+            return self._from_table(result) or self._as_symbol(op, lo, hi)
         if exact.within(lo, hi):
-            return (
-                _unexplained(result, exact.lo, exact.hi) if computed and data_in(exact) else exact
-            )
-        # Where one number wraps, it serves better as a symbol of its own.
+            if op.kind.elementwise and data_in(exact):
+                return _unexplained(result, exact.lo, exact.hi)
+            return exact if result.dtype == BOOL else _without_tests_of_bits(exact)
         modelled = self._model_wrapping and exact.names and not data_in(exact)
-        return wrap(exact, result.dtype) if modelled or exact.is_constant else None
+        if modelled or exact.is_constant:
+            return wrap(exact, result.dtype)
+        return self._as_symbol(op, lo, hi)
+
+    def _as_symbol(self, op: Op, lo: int, hi: int) -> Expr | None:
+        """Arithmetic on tiles that each hold one number gives one, however little is known of it."""
+        if op.kind.elementwise and all(
+            _is_integer_tile(x) and not self.expr(x).names for x in op.operands
+        ):
+            origin = [ix.ZERO] * len(op.result.shape)
+            return ix.substitute(_unexplained(op.result, lo, hi), ix.binding(origin))
+        return None
+
+    def _from_table(self, value: Value) -> Expr | None:
+        assert value.op
+        table = value.op["value"].array if value.op.kind is ops.constant else self._constant(value)
+        if table is None:
+            return None
+        if not table.shape:
+            return ix.const(int(table))
+        if (fitted := ix.fit(table)) is None:
+            return _unexplained(value, int(table.min()), int(table.max()))
+        return ix.nonnegative(fitted - 1) if value.dtype == BOOL else fitted
 
     def _apply(self, op: Op) -> Expr | None:
         here = ix.position(op.results[0].shape)
@@ -133,7 +144,10 @@ class Recovery:
         ):
             return result
         fits = result.within(*limits(op.result.dtype))
-        return _unexplained(op.result, result.lo, result.hi) if fits else None
+        if not fits:
+            return None
+        bounds = result.lo, result.hi
+        return self._as_symbol(op, *bounds) or _unexplained(op.result, *bounds)
 
     def _unrolled(self, op: Op, here: Index) -> Expr | None:
         (tile, initial), (combiner,) = op.operands, op.regions
@@ -208,6 +222,14 @@ class Recovery:
 def _unexplained(value: Value, lo: int, hi: int) -> Expr:
     element = ix.lookup(value, ix.position(value.shape), lo, hi)
     return ix.nonnegative(element - 1) if value.dtype == BOOL else element
+
+
+def _without_tests_of_bits(x: Expr) -> Expr:
+    """As a number, `i >= 1` is i where i is 0 or 1."""
+    for atom, scale in x.terms:
+        if isinstance(atom, ix.NonNegative) and (y := atom.operands[0] + 1).within(0, 1):
+            x += (y - atom.expr) * scale
+    return x
 
 
 def _is_integer_tile(value: Value) -> bool:

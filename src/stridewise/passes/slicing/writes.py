@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Piece, Shape
-from stridewise.ir import I32, I64, Block, Value, limits, ops, replaced
-from stridewise.passes.combiners import commutative_kind, identity, ignores_old
+from stridewise.ir import I32, I64, Block, OpKind, Value, limits, ops, replaced
+from stridewise.passes.combiners import commutative_kind, identity, ignores_old, reduced_by
 from stridewise.passes.materialize import Materializer
 from stridewise.passes.slicing.reads import (
     FEW_PIECES,
@@ -21,6 +23,7 @@ from stridewise.passes.slicing.reads import (
 )
 
 MOST_LAYERS = 12
+MOST_ATTEMPTS = 24
 
 
 class CollisionError(NoLoweringError):
@@ -34,13 +37,15 @@ class Updates:
     values: Sequence[Value]
     index: Index
     mask: Value | None = None
+    in_order: bool = True  # whether they are still in the order in which XLA would apply them
 
     @property
     def shape(self) -> Shape:
         return self.values[0].shape
 
     def changed(self, change: Callable[[Value], Value], index: Sequence[Expr]) -> Updates:
-        return Updates([*map(change, self.values)], tuple(index), self.mask and change(self.mask))
+        mask = self.mask and change(self.mask)
+        return Updates([*map(change, self.values)], tuple(index), mask, self.in_order)
 
 
 class Writer:
@@ -52,7 +57,9 @@ class Writer:
 
     def __init__(self, reader: Reader, combiner: Block, *, unique: bool, in_place: bool) -> None:
         self.reader, self.builder, self.combiner = reader, reader.builder, combiner
-        self.unique, self.in_place = unique, in_place
+        self.in_place, self.kind = in_place, commutative_kind(combiner)
+        self.any_order = unique or bool(self.kind)
+        self._attempts = itertools.count()
 
     def write(self, targets: Sequence[Value], updates: Updates) -> Sequence[Value]:
         shape = targets[0].shape
@@ -69,48 +76,85 @@ class Writer:
         for axis, x in enumerate(updates.index):
             if has_symbols(x):
                 return self._at_run_time(targets, updates, axis)
-        if (
-            self.in_place
-            and updates.mask is None
-            and (parts := self._rectangles(targets, updates)) is not None
-        ):
+        failure = NoLoweringError()
+        for strategy in self._as_rectangles, self._select, self._by_table, self._in_parts:
             try:
-                return functools.reduce(self._update_slices, parts, targets)
-            except NoLoweringError:
-                pass
-        return self._select(targets, updates)
+                return strategy(targets, updates)
+            except NoLoweringError as error:
+                failure = error if isinstance(error, CollisionError) else failure
+            if strategy == self._select and next(self._attempts) > MOST_ATTEMPTS:
+                break
+        raise failure
 
     def _without_repeats(self, updates: Updates) -> Updates:
         """Combine beforehand the updates along any axis that the index ignores."""
-        b, kind = self.builder, commutative_kind(self.combiner)
-        if updates.mask or not (kind or ignores_old(self.combiner)):
+        b, shape = self.builder, updates.shape
+        if not self.kind and (updates.mask or not updates.in_order or not ignores_old(self.combiner)):
             return updates
-        shape = updates.shape
         for axis, extent in enumerate(shape):
             name = ix.axis_name(axis)
             if extent > 1 and not any(name in x.names for x in updates.index):
-                if kind is None:
-                    last = functools.partial(b.slice, axis=axis, start=extent - 1, stop=extent)
-                    return self._without_repeats(updates.changed(last, updates.index))
-                (value,) = updates.values
-                with b.region(argument.type for argument in self.combiner.arguments) as region:
-                    region.results = [b(kind, *region.arguments)]
-                initial = b.constant(identity(kind, value.dtype), value.dtype)
-                value = b.reshape(
-                    b(ops.reduce, value, initial, axes=(axis,), regions=[region]),
-                    replaced(shape, axis, 1),
+                last = functools.partial(b.slice, axis=axis, start=extent - 1, stop=extent)
+                return self._without_repeats(
+                    self._reduced(updates, axis) if self.kind else updates.changed(last, updates.index)
                 )
-                return self._without_repeats(Updates([value], updates.index))
             for period, phase in ix.periods(updates.index, name):
                 if 1 < period < extent and extent % period == phase == 0:
                     digits = replaced(shape, axis, extent // period, period)
-                    index = ix.compose(
-                        updates.index, ix.reshaped(ix.position(digits), digits, shape)
-                    )
+                    at = ix.reshaped(ix.position(digits), digits, shape)
+                    split = functools.partial(b.reshape, shape=digits)
                     return self._without_repeats(
-                        updates.changed(functools.partial(b.reshape, shape=digits), index)
+                        updates.changed(split, ix.compose(updates.index, at))
                     )
         return updates
+
+    def _reduced(self, updates: Updates, axis: int) -> Updates:
+        assert self.kind
+        b, (value,), mask = self.builder, updates.values, updates.mask
+
+        def total(kind: OpKind, tile: Value) -> Value:
+            initial = b.constant(identity(kind, tile.dtype), tile.dtype)
+            reduced = reduced_by(b, kind, tile, initial, (axis,))
+            return b.reshape(reduced, replaced(tile.shape, axis, 1))
+
+        if mask:
+            value = b(ops.select, mask, value, b.like(identity(self.kind, value.dtype), value))
+        return Updates([total(self.kind, value)], updates.index, mask and total(ops.or_, mask))
+
+    def _by_table(self, targets: Sequence[Value], updates: Updates) -> Sequence[Value]:
+        """For a target `g(i + 8*j)`: lay the updates out along the sum, and write those to `g(t)`."""
+        for axis, x in enumerate(updates.index):
+            if len(x.names) > 1 and not x.is_affine:
+                return self.write(targets, self._spread(updates, axis, targets[0].shape[axis]))
+        raise NoLoweringError
+
+    def _in_parts(self, targets: Sequence[Value], updates: Updates) -> Sequence[Value]:
+        """Write apart the stretches of one axis that differ in form, or hold no whole period."""
+        if not (self.any_order or updates.in_order):
+            raise NoLoweringError
+        box = ix.whole(updates.shape)
+        inside = ix.in_bounds(updates.index, targets[0].shape)
+        for name, span in ((name, span) for name, span in box.items() if len(span) > 1):
+            pieces = ix.split((inside, *updates.index), {name: span}, 2 * FEW_PIECES)
+            cuts = {piece.box[name].start for piece in pieces} | {span.stop}
+            for period, phase in ix.periods(updates.index, name)[:1] if len(pieces) == 1 else ():
+                ends = phase, span.stop - (span.stop - phase) % period
+                cuts.update(end for end in ends if end in span)
+            if len(cuts) > 2:
+                for start, stop in itertools.pairwise(sorted(cuts)):
+                    part = {**box, name: range(start, stop)}
+                    lands, *index = (ix.substitute(x, ix.narrowing(part)) for x in (inside, *updates.index))
+                    if lands is not ix.FALSE:
+                        targets = self.write(targets, self._part(updates, part, index))
+                return targets
+            if not self.any_order:  # only the outermost axis can be cut without changing the order
+                break
+        raise NoLoweringError
+
+    def _as_rectangles(self, targets: Sequence[Value], updates: Updates) -> Sequence[Value]:
+        if not self.in_place or updates.mask or (parts := self._rectangles(targets, updates)) is None:
+            raise NoLoweringError
+        return functools.reduce(self._update_slices, parts, targets)
 
     def _rectangles(self, targets: Sequence[Value], updates: Updates) -> list[Updates] | None:
         """The affine parts that land inside, if they are few and no two updates collide."""
@@ -182,7 +226,7 @@ class Writer:
             raise CollisionError
         # Layers keep the updates' order, as XLA does, when no axis is indexed by two variables.
         in_order = all(len(names) <= 1 for _, names in ix.components(updates.index))
-        if len(layers) > 1 and not (in_order or self.unique or commutative_kind(self.combiner)):
+        if len(layers) > 1 and not (self.any_order or (in_order and updates.in_order)):
             raise CollisionError
         for layer in layers:
             new = [self.reader.read(value, layer.source, shape) for value in updates.values]
@@ -252,7 +296,12 @@ class Writer:
             raise CollisionError
         (layer,) = layers
 
+        if math.prod(shape) > self.reader.largest:
+            raise NoLoweringError
+
         def placed(value: Value) -> Value:
+            if shape == dense:
+                return value
             starts = self.reader.starts(value, len(kept), found.start)
             return b(ops.dynamic_update_slice, b.constant(0, value.dtype, shape), value, *starts)
 
@@ -264,7 +313,10 @@ class Writer:
         renamed = {ix.axis_name(k): i for k, i in zip(kept, moved, strict=True)}
         index = [ix.substitute(y, renamed) for y in updates.index]
         index[axis] = _end_to_end(found.pieces, entry)
-        return Updates(values, tuple(index), placed(mask))
+        ascending = [(atom.detail, scale > 0) for atom, scale in ix.nested(offset) or ()]
+        in_order = updates.in_order and ascending == [(name, True) for name in sorted(x.names)]
+        whole = layer.written is ix.TRUE and not updates.mask and shape == dense
+        return Updates(values, tuple(index), None if whole else placed(mask), in_order)
 
 
 def _end_to_end(pieces: Sequence[Piece], entry: Expr) -> Expr:
