@@ -74,11 +74,18 @@ def bent(rng, index, extent, offset):
 
 def random_access(seed):
     rng = random.Random(seed)
-    operand = tuple(rng.randint(5, [200, 30, 12][rank - 1]) for rank in [rng.choice([1, 1, 2, 2, 3])] for _ in range(rank))
+    operand = tuple(
+        rng.randint(5, [200, 30, 12][rank - 1])
+        for rank in [rng.choice([1, 1, 2, 2, 3])]
+        for _ in range(rank)
+    )
     domain = tuple(rng.randint(2, 11) for _ in range(rng.choice([1, 2, 2, 3])))
     indexed = sorted(rng.sample(range(len(operand)), rng.randint(1, min(len(operand), 2))))
     kind = rng.choice(["get", "get", "get", "set", "add", "max"])
-    mode, dtype = rng.choice(["clip", "fill", "promise_in_bounds"]), rng.choice([np.int32, np.int16])
+    mode, dtype = (
+        rng.choice(["clip", "fill", "promise_in_bounds"]),
+        rng.choice([np.int32, np.int16]),
+    )
 
     def program(x, offset):
         rng = random.Random(seed)

@@ -270,7 +270,9 @@ def random_program(seed):
     rng = random.Random(seed)
     rank = rng.choice([1, 2, 2, 2, 3, 3])
     longest = {1: 300, 2: 45, 3: 19}[rank]
-    shape = tuple(rng.choice([rng.randint(1, 5), *4 * [rng.randint(6, longest)]]) for _ in "x" * rank)
+    shape = tuple(
+        rng.choice([rng.randint(1, 5), *4 * [rng.randint(6, longest)]]) for _ in "x" * rank
+    )
     dtype = rng.choice([np.int32, np.int32, np.int32, np.float32, np.float32, np.uint8, np.int16])
     length, looped = rng.randint(1, 7), rng.random() < 0.3
 

@@ -148,7 +148,9 @@ def test_donated_arrays_that_trade_places():
 def test_64_bit_types():
     with jax.enable_x64(True):
         x = noise(9, 33, dtype=np.float64)
-        got, big = agrees(lambda x, n: (smooth(x), n * n + 1), x, np.int64(3 << 29), tolerance=1e-14)
+        got, big = agrees(
+            lambda x, n: (smooth(x), n * n + 1), x, np.int64(3 << 29), tolerance=1e-14
+        )
         assert got.dtype == np.float64 and big == (3 << 29) ** 2 + 1
 
 
@@ -311,6 +313,8 @@ def test_a_diffrax_solve():
     def solve(u):
         term = diffrax.ODETerm(lambda t, u, _: jnp.roll(u, 1, 0) + jnp.roll(u, -1, 1) - 2 * u)
         control = diffrax.PIDController(rtol=1e-4, atol=1e-6)
-        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 1, 0.1, u, stepsize_controller=control).ys
+        return diffrax.diffeqsolve(
+            term, diffrax.Tsit5(), 0, 1, 0.1, u, stepsize_controller=control
+        ).ys
 
     agrees(solve, LARGE, fallback=True, tolerance=1e-3)

@@ -103,7 +103,9 @@ def test_elementary_functions_within_four_ulp(function, dtype):
     rng, format = np.random.default_rng(0), np.finfo(dtype)
 
     def sample():
-        spread = rng.choice([-1, 1], 4000) * 2 ** rng.uniform(format.minexp, format.maxexp - 1, 4000)
+        spread = rng.choice([-1, 1], 4000) * 2 ** rng.uniform(
+            format.minexp, format.maxexp - 1, 4000
+        )
         near = [rng.uniform(-scale, scale, 4000) for scale in (1, 10, 100, 800, 1e6)]
         return np.concatenate([spread, *near, np.arange(1, 4000) * np.pi / 2]).astype(dtype)
 
@@ -128,7 +130,7 @@ def test_shape_ops(dtype):
         return (
             lax.pad(x, x[0, 0, 1], padding),
             x.transpose(2, 0, 1)[::-1, 1::2].reshape(-1, 2),
-            jnp.concatenate([x, x[:, :2] [:, ::-1], jnp.ones_like(x)], 1),
+            jnp.concatenate([x, x[:, :2][:, ::-1], jnp.ones_like(x)], 1),
             lax.dynamic_slice(x, (n, -n, n + 90), (2, 3, 20)),
             lax.dynamic_update_slice(x, x[:2, 3:, :18], (n, n, n)),
             jnp.tile(x[0], (2, 3)),
@@ -168,7 +170,10 @@ def test_windows_and_running_totals():
 
 
 def test_a_cumulative_sum_takes_linear_work():
-    small, large = (sw.explain(jnp.cumsum, jax.ShapeDtypeStruct((n,), "f")).regions[0] for n in (1 << 22, 1 << 26))
+    small, large = (
+        sw.explain(jnp.cumsum, jax.ShapeDtypeStruct((n,), "f")).regions[0]
+        for n in (1 << 22, 1 << 26)
+    )
     assert large.bytes_moved < 20 * small.bytes_moved
 
 

@@ -36,7 +36,9 @@ def plan(function: Block, target: Target, trace: Trace = _untraced, aliases: Ali
     return loops.plan_function(simplify(function, trace), target, aliases)
 
 
-def nests(function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = {}) -> Nests:
+def nests(
+    function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = {}
+) -> Nests:
     made = loops.lower(plan(function, target, trace, aliases), target)
     trace("loops", made.function)
     return made

@@ -93,7 +93,11 @@ def _types(values: Iterable[Value]) -> list[Any]:
 
 
 def custom_call(
-    target: str, operands: Sequence[Any], types: Sequence[Any], attributes: Mapping[str, str], aliases: Mapping[int, int]
+    target: str,
+    operands: Sequence[Any],
+    types: Sequence[Any],
+    attributes: Mapping[str, str],
+    aliases: Mapping[int, int],
 ) -> Any:
     """A call through XLA's typed FFI, on arrays in row-major order."""
 

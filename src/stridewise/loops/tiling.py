@@ -76,7 +76,11 @@ class _Tiler:
                 if self.cuttable[axis] and 4 * self.halos[axis] < sizes.get(axis, 1):
                     self.tile[axis] = min(self.tile[axis], sizes.get(axis, 1))
         own = target.cache * 3 // 4
-        for size, room, slack in (live, own, 12), (live, own, 6), (self.kept, target.ring_budget, 2):
+        for size, room, slack in (
+            (live, own, 12),
+            (live, own, 6),
+            (self.kept, target.ring_budget, 2),
+        ):
             for axis in range(1, len(self.tile)):
                 while size * self.plane() > room and self.shrink(axis, slack):
                     pass

@@ -94,9 +94,7 @@ def _run_length(graph: Graph, index: Index, domain: Shape, shape: Shape) -> int:
     return run if run < domain[0] else 0
 
 
-def _push_privately(
-    graph: Graph, op: Op, kind: OpKind, index: Index, fits: Expr, run: int
-) -> Term:
+def _push_privately(graph: Graph, op: Op, kind: OpKind, index: Index, fits: Expr, run: int) -> Term:
     """Each run of updates goes into a copy of its own, so that runs may go to different threads.
 
     A scatter that continues another of its kind adds to the same copies.
@@ -105,12 +103,18 @@ def _push_privately(
     (shape, dtype), domain = operand.tile, updates.shape
     here = ix.position(shape)
     if all(map(terms.is_data, index)):
-        index, here, shape = (ix.flatten(index, shape),), (ix.flatten(here, shape),), (operand.tile.size,)
+        index, here, shape = (
+            (ix.flatten(index, shape),),
+            (ix.flatten(here, shape),),
+            (operand.tile.size,),
+        )
     wide = (-(-domain[0] // run), *shape)
     key = (kind, domain, wide)
     old, parts = graph.private.get((operand, key)) or (graph.term(operand), None)
     base = (
-        graph.array(parts, wide) if parts else graph.copy(terms.constant(identity(kind, dtype), dtype), wide)
+        graph.array(parts, wide)
+        if parts
+        else graph.copy(terms.constant(identity(kind, dtype), dtype), wide)
     )
     index = (ix.floordiv(ix.position(domain)[0], run), *index)
     parts = _push(graph, base, graph.term(updates), domain, index, fits, combiner, run)
@@ -152,5 +156,7 @@ def _push(
     result = Array(base.shape, base.dtype)
     if combiner:
         (new,) = graph.combine(combiner, [terms.read(result, targets), new])
-    graph.effects.append(Stage(spans_of(extents), new, Store(result, tuple(targets), base, fits, run)))
+    graph.effects.append(
+        Stage(spans_of(extents), new, Store(result, tuple(targets), base, fits, run))
+    )
     return terms.read(result, ix.position(base.shape))

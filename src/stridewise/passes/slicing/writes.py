@@ -89,14 +89,18 @@ class Writer:
     def _without_repeats(self, updates: Updates) -> Updates:
         """Combine beforehand the updates along any axis that the index ignores."""
         b, shape = self.builder, updates.shape
-        if not self.kind and (updates.mask or not updates.in_order or not ignores_old(self.combiner)):
+        if not self.kind and (
+            updates.mask or not updates.in_order or not ignores_old(self.combiner)
+        ):
             return updates
         for axis, extent in enumerate(shape):
             name = ix.axis_name(axis)
             if extent > 1 and not any(name in x.names for x in updates.index):
                 last = functools.partial(b.slice, axis=axis, start=extent - 1, stop=extent)
                 return self._without_repeats(
-                    self._reduced(updates, axis) if self.kind else updates.changed(last, updates.index)
+                    self._reduced(updates, axis)
+                    if self.kind
+                    else updates.changed(last, updates.index)
                 )
             for period, phase in ix.periods(updates.index, name):
                 if 1 < period < extent and extent % period == phase == 0:
@@ -143,7 +147,9 @@ class Writer:
             if len(cuts) > 2:
                 for start, stop in itertools.pairwise(sorted(cuts)):
                     part = {**box, name: range(start, stop)}
-                    lands, *index = (ix.substitute(x, ix.narrowing(part)) for x in (inside, *updates.index))
+                    lands, *index = (
+                        ix.substitute(x, ix.narrowing(part)) for x in (inside, *updates.index)
+                    )
                     if lands is not ix.FALSE:
                         targets = self.write(targets, self._part(updates, part, index))
                 return targets
@@ -152,7 +158,11 @@ class Writer:
         raise NoLoweringError
 
     def _as_rectangles(self, targets: Sequence[Value], updates: Updates) -> Sequence[Value]:
-        if not self.in_place or updates.mask or (parts := self._rectangles(targets, updates)) is None:
+        if (
+            not self.in_place
+            or updates.mask
+            or (parts := self._rectangles(targets, updates)) is None
+        ):
             raise NoLoweringError
         return functools.reduce(self._update_slices, parts, targets)
 

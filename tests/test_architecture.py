@@ -1,0 +1,53 @@
+"""Imports point one way, and each back end knows each op."""
+
+import ast
+from pathlib import Path
+
+import stridewise
+from stridewise.backend import cpu
+from stridewise.ir import KINDS, ops
+from stridewise.passes.elementary import ELEMENTARY
+
+PACKAGE = Path(stridewise.__file__).parent
+MAY_IMPORT = {
+    "errors": set(),
+    "index": set(),
+    "ir": {"index"},
+    "frontend": {"index", "ir"},
+    "passes": {"index", "ir"},
+    "loops": {"index", "ir", "passes"},
+    "backend": {"index", "ir", "loops"},
+    "runtime": set(),
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        home = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        ours = {name.split(".")[1] for name in imports(path) if name.startswith("stridewise.")}
+        assert home not in MAY_IMPORT or ours <= MAY_IMPORT[home] | {home, "errors"}, path
+
+
+def test_one_file_touches_the_private_names_of_jax():
+    touching = [
+        p.name
+        for p in PACKAGE.rglob("*.py")
+        if "jax._src" in (t := p.read_text()) or "mlir._l" in t
+    ]
+    assert touching == ["jax_integration.py"]
+
+
+def test_the_cpu_has_code_for_each_op_that_reaches_it():
+    becomes_loops = {ops.iota, ops.scatter, ops.reduce, ops.reduce_window, ops.dot, ops.opaque}
+    becomes_loops |= {kind for kind in KINDS.values() if kind.sources}
+    known = {*cpu.kernel.EMISSIONS, *cpu.kernel.CONTROL, *ELEMENTARY.by_kind}
+    assert set(KINDS.values()) - becomes_loops - known == set()
