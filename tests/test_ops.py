@@ -193,7 +193,7 @@ def test_indices_that_are_data(mode, dtype):
 
 def test_a_scatter_into_several_arrays_stays_with_xla():
     text = """func.func @main(%a: tensor<6xf32>, %b: tensor<6xi32>, %at: tensor<4x1xi32>,
-                             %u: tensor<4xf32>, %v: tensor<4xi32>) -> (tensor<6xf32>, tensor<6xi32>) {
+        %u: tensor<4xf32>, %v: tensor<4xi32>) -> (tensor<6xf32>, tensor<6xi32>) {
       %r:2 = "stablehlo.scatter"(%a, %b, %at, %u, %v) ({
       ^bb0(%x: tensor<f32>, %i: tensor<i32>, %y: tensor<f32>, %j: tensor<i32>):
         %wins = stablehlo.compare GT, %y, %x : (tensor<f32>, tensor<f32>) -> tensor<i1>

@@ -86,7 +86,7 @@ def largest_difference(got: Any, want: Any) -> float:
 
 
 def _numbers(array: Any) -> Any:
-    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    is_key = jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(array) if is_key else array)
 
 

@@ -77,9 +77,9 @@ class Runnable:
         return self.executable.place(checked)
 
     def _tile(self, type: Any) -> Tile:
-        if isinstance(type, ir.RankedTensorType) and type.has_static_shape:
-            if (dtype := _dtype(str(type.element_type))) is not None:
-                return Tile(tuple(type.shape), dtype)
+        static = isinstance(type, ir.RankedTensorType) and type.has_static_shape
+        if static and (dtype := _dtype(str(type.element_type))) is not None:
+            return Tile(tuple(type.shape), dtype)
         raise InputError(f"{self.title}: {type} cannot be passed as a NumPy array")
 
 
@@ -111,7 +111,7 @@ def _as_array(given: Any, wanted: DType) -> NDArray | None:
 
 
 def _make_main(module: Any, function: Any) -> None:
-    """XLA runs `main`, and refuses a module for any op that it does not know, even an unused one."""
+    """XLA runs `main`. It refuses a module for an unknown op even in an unused function."""
     function.attributes["sym_visibility"] = ir.StringAttr.get("public")
     while unused := [
         other

@@ -143,7 +143,7 @@ def _access(decision: Decision) -> Access:
         str(op.operands[0].type),
         [str(x) for x in index],
         dict(sorted((atom.detail, (atom.lo, atom.hi)) for atom in named)),
-        new and dict(Counter(made.kind.name for made in new.ops if made.kind not in _NOT_NEWS)),
+        dict(Counter(x.kind.name for x in new.ops if x.kind not in _NOT_NEWS)) if new else None,
         decision.reason,
         decision.advice,
     )

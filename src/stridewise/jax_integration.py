@@ -80,7 +80,8 @@ def _lower_jit(context: Any, *args: Any, name: str, **params: Any) -> Any:
     if ours and tuple(module.platforms) != ("cpu",):
         if not fallback:
             raise UnsupportedError(
-                f"Stridewise has no code for {', '.join(module.platforms)}. With fallback=True, XLA runs it."
+                f"Stridewise has no code for {', '.join(module.platforms)}. "
+                "With fallback=True, XLA runs it."
             )
         ours = False
     if not ours:

@@ -19,6 +19,7 @@ from stridewise.passes.halves import HALVES
 from stridewise.runtime import cache, machine
 
 Trace: TypeAlias = Callable[[str, Block], Block]  # sees the IR after each pass, and hands it on
+NO_ALIASES: Aliases = {}
 
 
 def _untraced(_: str, function: Block) -> Block:
@@ -32,19 +33,23 @@ def simplify(function: Block, trace: Trace = _untraced) -> Block:
     return trace("contract", contract(function))
 
 
-def plan(function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = {}) -> Plan:
+def plan(
+    function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = NO_ALIASES
+) -> Plan:
     return loops.plan_function(simplify(function, trace), target, aliases)
 
 
 def nests(
-    function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = {}
+    function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = NO_ALIASES
 ) -> Nests:
     made = loops.lower(plan(function, target, trace, aliases), target)
     trace("loops", made.function)
     return made
 
 
-def llvm(function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = {}) -> str:
+def llvm(
+    function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = NO_ALIASES
+) -> str:
     made = nests(function, target, trace, aliases)
     body = made.function
     if any(

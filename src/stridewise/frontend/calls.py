@@ -42,7 +42,7 @@ def is_pure(op: Any, callees: Mapping[str, Any]) -> bool:
 
 def mentioned_symbols(module: Any) -> set[str]:
     """The names that any attribute of any op refers to."""
-    names = set()
+    names: set[str] = set()
     for op in nested_ops(module.operation):
         if op.name not in TRANSLATIONS:
             for attribute in (op.attributes[k].attr for k in range(len(op.attributes))):

@@ -87,9 +87,9 @@ def _decode(source: str | bytes, name: str) -> str:
         elif len(source) >= 8 and any(source[1:8:2]) != any(source[0:8:2]):
             encoding = "utf-16-le" if source[0] else "utf-16-be"
         try:
-            source = source.decode(encoding)
+            return _decode(source.decode(encoding), name)
         except UnicodeDecodeError:
-            source = source.decode("latin-1")
+            return _decode(source.decode("latin-1"), name)
     if re.search(r"[\x00-\x08\x0e-\x19\x1b-\x1f\ud800-\udfff]", source):
         raise InputError(f"{name}: a binary file that is not MLIR bytecode; expected StableHLO")
     text = source.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")

@@ -235,9 +235,9 @@ def _all_of(parts: tuple[Expr, ...]) -> Expr:
         others = parts[:k] + parts[k + 1 :]
         if (simpler := _assume(part, others)) is not part:
             return all_of((*others, simpler))
-        if pinned := _pinned_by(part):
-            if (rest := [rewrite(other, pinned.get) for other in others]) != list(others):
-                return all_of((part, *rest))
+        pinned = _pinned_by(part)
+        if pinned and (rest := tuple(rewrite(other, pinned.get) for other in others)) != others:
+            return all_of((part, *rest))
     return All.make(_ordered(parts), None, 0, 1)
 
 

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, Self
 
-_atoms: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_atoms: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 _sums: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 

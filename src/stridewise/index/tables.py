@@ -105,7 +105,8 @@ def _guesses(table: Table) -> Iterator[Expr | None]:
 
 
 def _lines_through(table: Table, point: Shape) -> list[Table]:
-    return [table[(*point[:axis], slice(None), *point[axis + 1 :])] for axis in range(table.ndim)]
+    lines: Any = ((*point[:axis], slice(None), *point[axis + 1 :]) for axis in range(table.ndim))
+    return [table[line] for line in lines]
 
 
 def _steps_from(table: Table, point: Shape, *ignored: int) -> list[int]:

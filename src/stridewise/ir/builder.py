@@ -66,7 +66,7 @@ class Builder:
         return self.block
 
     def clone(self, op: Op, values: dict[Value, Value]) -> None:
-        """Emit a copy of an op from elsewhere. `values` renames its inputs and gains its results."""
+        """Emit a copy of an op. `values` renames its inputs and gains its results."""
         regions = []
         for old in op.regions:
             with self.region(argument.type for argument in old.arguments) as new:

@@ -70,7 +70,7 @@ def _periods(exprs: list[Expr], name: str, extent: int) -> list[tuple[int, int]]
 
 
 def _in_rows(stage: Stage) -> Iterator[Stage]:
-    """Split each axis that is divided by a constant. A ragged head or tail is a field of its own."""
+    """Split each axis that is divided by a constant. A ragged head or tail is a field apart."""
     exprs = [] if isinstance(stage.body, Fold) else _exprs(stage, Choice) or _exprs(stage, Read)
     for axis, extent in enumerate(stage.shape):
         found = _periods(exprs, ix.axis_name(axis), extent)

@@ -88,7 +88,7 @@ class Frame:
         )
 
     def bounded(self, element: Value, lookup: ix.Atom) -> Value:
-        """A looked-up index. Its stated range is enforced, as an unused element may hold anything."""
+        """A looked-up index. Its range is enforced, as an unused element may hold anything."""
         b, (least, most) = self.builder, limits(element.dtype)
         if lookup.hi < most:
             element = b(ops.minimum, element, b.like(lookup.hi, element))

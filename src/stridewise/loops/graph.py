@@ -100,7 +100,9 @@ class Graph:
             needed.add(source)
             if isinstance(source, Array) and source in makers:
                 pending += makers[source].reads
-            elif term := source.body if isinstance(source, Func) else self.stored.get(source):  # type: ignore[call-overload]
+            elif isinstance(source, Func):
+                pending += (access.source for access in terms.accesses(source.body))
+            elif isinstance(source, Array) and (term := self.stored.get(source)):
                 pending += (access.source for access in terms.accesses(term))
         self.stored = {array: term for array, term in self.stored.items() if array in needed}
         self.effects = [effect for effect in self.effects if not needed.isdisjoint(effect.writes)]

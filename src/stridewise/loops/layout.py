@@ -67,10 +67,10 @@ class ShortAxes:
         while pending:
             for term in walk(pending.pop()):
                 func = term.detail
-                if isinstance(func, Func) and func not in funcs and func not in self._known:
-                    if min(func.shape, default=math.inf) <= self._longest:
-                        funcs.add(func)
-                        pending.append(func.body)
+                is_new = isinstance(func, Func) and func not in funcs and func not in self._known
+                if is_new and min(func.shape, default=math.inf) <= self._longest:
+                    funcs.add(func)
+                    pending.append(func.body)
         for func in sorted(funcs, key=lambda func: func.serial):
             self._known[func] = self._wanted(func.body, func.shape)
         wanted = self._wanted(body, shape)

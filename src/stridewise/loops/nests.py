@@ -149,7 +149,7 @@ class SweepEmitter:
         turns = (
             (start.lo // circle, (stop.hi - 1) // circle + 1) if self.sweep.wraps[axis] else (0, 1)
         )
-        with frame.loop(*map(ix.const, turns)) as turn:
+        with frame.loop(ix.const(turns[0]), ix.const(turns[1])) as turn:
             start, stop = (
                 ix.maximum(start - turn * circle, span.start),
                 ix.minimum(stop - turn * circle, span.stop),
@@ -269,7 +269,7 @@ class SweepEmitter:
                 b.emit(ops.copy, *run)
 
     def _series_ends(self, nest: Nest, stage: Stage, view: View, real: Index) -> tuple[Expr, Expr]:
-        """Whether this row is the first, and the last, of a series that lies end to end in memory."""
+        """Whether this row is the first, and the last, of a series that lies end to end."""
         assert stage.store
         axis, span = self.last - 1, nest.spans[self.last - 1]
         pitch = ix.slope(view.address(stage.store.index), ix.axis_name(len(stage.spans) - 2))

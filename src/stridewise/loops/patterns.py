@@ -76,7 +76,7 @@ def load(emitter: Emitter, view: View, places: Sequence[Expr | None]) -> Value:
 def _windows(
     view: View, base: Expr, offsets: dict[int, int], width: int
 ) -> Iterable[tuple[int, int]]:
-    """Runs to load, as (start, length). They stay between wanted elements, or provably in the buffer."""
+    """Runs to load, as (start, length). Each lies between wanted elements, or in the buffer."""
     clusters: list[list[int]] = []
     for offset in sorted(set(offsets.values())):
         if not clusters or offset - clusters[-1][-1] > min(WIDEST_GAP, width // 2):

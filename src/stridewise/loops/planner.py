@@ -1,4 +1,4 @@
-"""From a function to a plan: each block is one graph, and its loops and branches are plans in it."""
+"""From a function to a plan: each block is one graph, with plans for its loops and branches."""
 
 from __future__ import annotations
 

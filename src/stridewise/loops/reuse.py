@@ -8,7 +8,7 @@ from typing import TypeAlias
 from stridewise import index as ix
 from stridewise.loops import terms
 from stridewise.loops.intervals import NOWHERE_ELSE
-from stridewise.loops.plan import Branch, Loop, Plan, Sweep
+from stridewise.loops.plan import Branch, Loop, Plan, Stage, Sweep
 from stridewise.loops.schedule import schedule
 from stridewise.loops.stages import fields_of
 from stridewise.loops.target import Target
@@ -59,7 +59,8 @@ def share_memory(plan: Plan, aliases: Aliases, target: Target) -> None:
 
     One that might overwrite what is still to be read is made elsewhere, and copied at the end.
     """
-    in_place, copies = find_reuses(plan, aliases), []
+    in_place = find_reuses(plan, aliases)
+    copies: list[Stage] = []
     for k, j in aliases.items():
         result = plan.results[j]
         if k not in in_place and not _may_overwrite(plan, plan.arguments[k], result):

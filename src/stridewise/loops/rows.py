@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from stridewise import index as ix
 from stridewise.index import Box, Expr, Index
@@ -61,10 +62,8 @@ class RowEmitter:
             ix.all_of(ix.inside(ix.narrowing(rows)[n], s.start, s.stop) for n, s in box.items())
             for box in boxes
         ]
-        arms: list[Callable[[], None]] = [
-            lambda box=box: self._by_residue(row.where(ix.narrowing(box)), box) for box in boxes
-        ]  # type: ignore[misc]
-        self._cases(tests, arms if covered else [*arms, lambda: self._along(row, general=True)])
+        arms = [partial(self._by_residue, row.where(ix.narrowing(box)), box) for box in boxes]
+        self._cases(tests, arms if covered else [*arms, partial(self._along, row, general=True)])
 
     def _cases(self, tests: Sequence[Expr], arms: Sequence[Callable[[], None]]) -> None:
         b = self.frame.builder
@@ -82,35 +81,14 @@ class RowEmitter:
         """Where guards alternate from row to row, each kind of row has its own version."""
         for name, here in ix.narrowing(rows).items():
             if 1 < (period := residues(row.roots, name)) < len(rows[name]):
-                whole, rest = (
-                    self.frame.fix(ix.floordiv(here, period)),
-                    {n: s for n, s in rows.items() if n != name},
-                )
-
-                def arm(
-                    residue: int,
-                    name: str = name,
-                    period: int = period,
-                    whole: Expr = whole,
-                    rest: Box = rest,
-                ) -> None:
-                    span = rows[name]
-                    count = {
-                        n: range(
-                            -((residue - span.start) // period),
-                            (span.stop - 1 - residue) // period + 1,
-                        )
-                        for n in whole.names
-                    }
-                    self._by_residue(
-                        row.where(
-                            {name: ix.substitute(whole, ix.narrowing(count)) * period + residue}
-                        ),
-                        rest,
-                    )
-
-                tests = [ix.equal(ix.mod(here, period), residue) for residue in range(period)]
-                self._cases(tests, [lambda r=r: arm(r) for r in range(period)])  # type: ignore[misc]
+                whole, span, arms = self.frame.fix(ix.floordiv(here, period)), rows[name], []
+                others = {n: s for n, s in rows.items() if n != name}
+                for residue in range(period):
+                    first, stop = (-((residue - end) // period) for end in (span.start, span.stop))
+                    own = ix.narrowing(dict.fromkeys(whole.names, range(first, stop)))
+                    version = row.where({name: ix.substitute(whole, own) * period + residue})
+                    arms.append(partial(self._by_residue, version, others))
+                self._cases([ix.equal(ix.mod(here, period), r) for r in range(period)], arms)
                 return
         self._along(row, general=False)
 

@@ -179,7 +179,7 @@ def _guarded_volume(stage: Stage, guards: Iterable[Expr]) -> int:
 
 
 def is_worth_recomputing(stage: Stage, target: Target) -> bool:
-    """Whether a few ops on one array, done again, move fewer bytes than storing this and reading it."""
+    """Whether a few ops on one array, done again, move fewer bytes than keeping the result."""
     sources = {access.source for access in stage.accesses}
     from_memory = all(isinstance(source, Array) for source in sources)
     cheap = stage.cost <= CHEAP and not stage.is_fold and stage.nbytes > target.cache

@@ -28,7 +28,7 @@ FEW_STREAMS = 8  # in each of the loops that an overfull one is split into
 
 
 def arrange(stages: Sequence[Stage], per_row: set[Stage], target: Target) -> Sweep | None:
-    """Lags, nests, rings and tiles for stages in dependence order; None if they cannot be a sweep."""
+    """Lags, nests, rings and tiles for stages in dependence order; None if they are no sweep."""
     spans = {stage: framed(stage.spans, range(1), stage in per_row) for stage in stages}
     extents = tuple(
         max(span.stop for span in column) for column in zip(*spans.values(), strict=True)
@@ -62,7 +62,7 @@ def arrange(stages: Sequence[Stage], per_row: set[Stage], target: Target) -> Swe
 
 
 def _measure(sweep: Sweep, stage: Stage, access: Access) -> list[Interval | None]:
-    """Record a read's distance along each axis. None leaves the axis uncut: any map is free there."""
+    """Record a read's distance along each axis. None leaves the axis uncut, for any map."""
     in_row = stage not in sweep.per_row and access.source not in sweep.per_row
     rank = len(stage.spans) - (stage not in sweep.per_row)
     lead = len(sweep.extents) - rank - 1
@@ -108,7 +108,7 @@ def _streams(stage: Stage) -> set[tuple[Source, Index]]:
 
 
 def _capped(group: list[Stage], target: Target) -> list[list[Stage]]:
-    """Too many streams defeat the prefetchers. So compute what is shared, then a few results at a time."""
+    """Many streams defeat the prefetchers. So compute what is shared, then results in groups."""
     streams = {stage: _streams(stage) for stage in group}
     if len(set().union(*streams.values())) <= target.most_streams:
         return [group]

@@ -23,7 +23,7 @@ from stridewise.loops.intervals import Interval
 
 FOLD_VARIABLE = "k"
 
-_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 T = TypeVar("T", bound="Term")
 

@@ -1,4 +1,4 @@
-"""Tile sizes: small enough for the cache and for all threads, large enough that overlap is cheap."""
+"""Tile sizes: small enough for the cache and all threads, large enough that overlap is cheap."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ class Stretch(NamedTuple):
 def stretches(
     roots: Sequence[Term], name: str, span: range, width: int, *, general: bool
 ) -> list[Stretch]:
-    """Loops where guards are settled, and between them vectors at fixed places, with constant masks."""
+    """Loops where guards are settled, and between them single vectors with constant masks."""
     width = min(width, 1 << len(span).bit_length() - 1)
     if general or width == 1:
         return [Stretch(span, width)]

@@ -1,4 +1,4 @@
-"""Identities. A rule never asks whether its tile is a scalar: it serves arrays and indices alike."""
+"""Identities. No rule asks whether its tile is a scalar: it serves arrays and indices alike."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ def _narrowed(
     kept: Sequence[int],
     results: Callable[[list[Value]], list[Value]],
 ) -> Block:
-    """A region of the loop that takes only the kept carries. The others are their initial values."""
+    """A region of the loop that takes only the kept carries. The others stay as they began."""
     with b.region(loop.operands[k].type for k in kept) as block:
         carries = dict(enumerate(loop.operands)) | dict(zip(kept, block.arguments, strict=True))
         block.results = results(b.inline(region, list(carries.values())))
@@ -39,7 +39,7 @@ def forward_invariants(b: Builder, loop: Op) -> Sequence[Value] | None:
 
 @COUNT_LOOPS.on(ops.while_)
 def count_trips(b: Builder, loop: Op) -> Sequence[Value] | None:
-    """A `while` on a counter is a `for`, and a carry that gains `step` is `initial + step * trip`."""
+    """A `while` on a counter is a `for`. A carry that gains `step` is `initial + step * trip`."""
     found = counter(loop)
     if found is None or (trips := _trips(b, loop, found)) is None:
         return None

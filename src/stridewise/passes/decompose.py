@@ -1,4 +1,4 @@
-"""Dots and windows in terms of reads, arithmetic and `reduce`, which is all that loops are made of."""
+"""Dots and windows as reads, arithmetic and `reduce`, which is all that loops are made of."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def accumulate_wide(b: Builder, op: Op) -> Value | None:
 
 @DECOMPOSE.on(ops.reduce_window)
 def separate_window(b: Builder, op: Op) -> Sequence[Value]:
-    """A window is reduced one axis at a time, and one that covers all earlier elements is a scan."""
+    """A window is reduced one axis at a time. One that covers all earlier elements is a scan."""
     (combiner,), count = op.regions, len(op.results)
     tiles, initials = op.operands[:count], op.operands[count:]
     if not op.results[0].tile.size:
@@ -132,7 +132,7 @@ class _Window:
         return totals
 
     def scan(self, tiles: Sequence[Value], axis: int) -> Sequence[Value]:
-        """In linear time: the scan of the blocks' totals, then each element's share of its block."""
+        """In linear time: the scan of the blocks' totals, then each element's part of its own."""
         b, shape = self.b, tiles[0].shape
         here = b(ops.iota, shape=(shape[axis],), dtype=I64, axis=0)
         block, place = (self._line(kind, here, SCAN_RADIX) for kind in (ops.divide, ops.remainder))

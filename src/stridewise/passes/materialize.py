@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from stridewise import index as ix
@@ -46,9 +47,8 @@ class Materializer:
             raise TooWideError(x)
         if x.is_constant:
             return self._builder.constant(x.constant)
-        terms = [
-            (self._builder.remember((self, a), lambda a=a: self._atom(a)), s) for a, s in x.terms
-        ]  # type: ignore[misc]
+        remember = self._builder.remember
+        terms = [(remember((self, a), functools.partial(self._atom, a)), s) for a, s in x.terms]
         terms.sort(key=lambda term: (term[0].shape, term[1] < 0))
         result = None
         for value, scale in terms:

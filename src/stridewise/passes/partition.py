@@ -34,7 +34,7 @@ WORTH_A_CALL = 256 << 10  # bytes of the largest tile of a region that has no lo
 
 @dataclass(eq=False)
 class Region:
-    """`function` maps `inputs` to `outputs`. Its call belongs just before `before`, or at the end."""
+    """`function` maps `inputs` to `outputs`. Its call goes just before `before`, or at the end."""
 
     block: Block
     ops: list[Op] = field(default_factory=list)
@@ -150,8 +150,8 @@ class Partition:
                         if left.op is not unit[-1]
                         else [left]
                     )
-                    for region in unit[-1].regions:
-                        self._block(region, top=unit[-1].kind is ops.opaque)
+                    for inner in unit[-1].regions:
+                        self._block(inner, top=unit[-1].kind is ops.opaque)
                 else:
                     self.left.append(left)
             elif not _is_bulky(unit[0]) and (needs_region or not self._floats(unit)):
@@ -255,5 +255,5 @@ def _too_little(region: Region, whole: bool) -> str:
     if largest < WORTH_A_CALL or (
         len(heavy) < 2 and not any(op.kind in (ops.gather, ops.scatter) for op in heavy)
     ):
-        return f"a region of {len(region.ops)} ops on at most {largest} bytes would not pay for its call"
+        return f"{len(region.ops)} ops on at most {largest} bytes would not pay for a call"
     return ""

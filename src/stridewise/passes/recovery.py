@@ -93,7 +93,7 @@ class Recovery:
         return self._as_symbol(op, lo, hi)
 
     def _as_symbol(self, op: Op, lo: int, hi: int) -> Expr | None:
-        """Arithmetic on tiles that each hold one number gives one, however little is known of it."""
+        """Arithmetic on tiles that each hold one number gives one, known or not."""
         if op.kind.elementwise and all(
             _is_integer_tile(x) and not self.expr(x).names for x in op.operands
         ):
@@ -115,7 +115,7 @@ class Recovery:
     def _apply(self, op: Op) -> Expr | None:
         here = ix.position(op.results[0].shape)
         if op.kind is ops.iota:
-            return here[op["axis"]]
+            return here[int(op["axis"])]
         if op.kind is ops.opaque or not all(map(_is_integer_tile, op.operands)):
             return None
         if op.kind.elementwise:

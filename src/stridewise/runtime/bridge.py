@@ -60,8 +60,8 @@ class _Bridge:
         self.instantiate = _Handler(self._instantiate)
         _words(handshake)[0] = ctypes.cast(self.instantiate, ctypes.c_void_p).value
         self.type_info = (ctypes.c_uint64 * 3)(24, 0, forget)
-        capsule = jax.ffi.pycapsule
-        state = {
+        capsule: Any = jax.ffi.pycapsule
+        state: Any = {
             "type_id": capsule(self.state_type),
             "type_info": capsule(ctypes.addressof(self.type_info)),
         }

@@ -133,9 +133,8 @@ def _contraction(negated: int | None) -> Emission:
 def _library(f: Function, op: Op) -> str:
     element, tile = element_type(op.result.dtype), op.result.tile
     name = _C_NAMES.get(op["op"], op["op"]) + "f" * (tile.dtype == F32)
-    f.module.add(
-        f"declare {element} @{name}({', '.join([element] * len(op.operands))}) nounwind memory(none)"
-    )
+    parameters = ", ".join([element] * len(op.operands))
+    f.module.add(f"declare {element} @{name}({parameters}) nounwind memory(none)")
     if not tile.shape:
         return f.call(element, name, *map(f.typed, op.operands))
     result = "poison"
@@ -143,9 +142,8 @@ def _library(f: Function, op: Op) -> str:
         arguments = [
             f"{element} {f.let(f'extractelement {f.typed(x)}, i32 {lane}')}" for x in op.operands
         ]
-        result = f.let(
-            f"insertelement {type_of(tile)} {result}, {element} {f.call(element, name, *arguments)}, i32 {lane}"
-        )
+        value = f.call(element, name, *arguments)
+        result = f.let(f"insertelement {type_of(tile)} {result}, {element} {value}, i32 {lane}")
     return result
 
 

@@ -31,13 +31,12 @@ def to_llvm(nests: Nests, target: Target) -> str:
     _emit_block(f, nests.function)
     f.finish("internal void @kernel(ptr %buffers, ptr %arena, ptr %team)")
     sizes = (nests.arena + -nests.arena % ops.CACHE_LINE, module.scratch, target.threads)
-    module.add(
-        f"@descriptor = constant {{ptr, i64, i64, i64}} {{ptr @kernel, {', '.join(f'i64 {n}' for n in sizes)}}}"
+    fields = ", ".join(f"i64 {size}" for size in sizes)
+    module.add(f"@descriptor = constant {{ptr, i64, i64, i64}} {{ptr @kernel, {fields}}}")
+    widths = (
+        f'"{key}-vector-width"="{8 * target.vector_bytes}"' for key in ("prefer", "min-legal")
     )
-    width = 8 * target.vector_bytes
-    module.add(
-        f'attributes #0 = {{ nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}" }}'
-    )
+    module.add(f"attributes #0 = {{ nounwind {' '.join(widths)} }}")
     return module.text()
 
 
@@ -129,9 +128,8 @@ def _parallel(f: Function, op: Op) -> list[str]:
     layout = f"{{{', '.join(type_of(value.type) for value in passed)}}}"
     record = f.allocate(layout)
     for k, value in enumerate(passed):
-        f.do(
-            f"store {f.typed(value)}, ptr {f.let(f'getelementptr {layout}, ptr {record}, i32 0, i32 {k}')}"
-        )
+        slot = f.let(f"getelementptr {layout}, ptr {record}, i32 0, i32 {k}")
+        f.do(f"store {f.typed(value)}, ptr {slot}")
         field = task.let(f"getelementptr {layout}, ptr %record, i32 0, i32 {k}")
         task.names[value] = task.let(f"load {type_of(value.type)}, ptr {field}")
     _emit_block(task, region, ["%number", "%scratch"])
@@ -140,9 +138,8 @@ def _parallel(f: Function, op: Op) -> list[str]:
     task.finish(f"internal void {name}(ptr %record, i64 %number, ptr noalias %scratch)")
     f.module.scratch = max(f.module.scratch, op["scratch"])
     run = f.let("load ptr, ptr %team")
-    f.do(
-        f"call void {run}(ptr %team, ptr {name}, ptr {record}, i64 {op['count']}, i64 {op['grain']})"
-    )
+    tasks = f"i64 {op['count']}, i64 {op['grain']}"
+    f.do(f"call void {run}(ptr %team, ptr {name}, ptr {record}, {tasks})")
     return []
 
 

@@ -113,9 +113,8 @@ def _copy(f: Function, op: Op) -> None:
 def _stream(f: Function, op: Op) -> None:
     f.module.add(_STREAM)
     to, source, size = _run(f, op)
-    f.do(
-        f"call void @stream(ptr {to}, ptr {source}, i64 {size}, {', '.join(map(f.typed, op.operands[-2:]))})"
-    )
+    ends = ", ".join(map(f.typed, op.operands[-2:]))
+    f.do(f"call void @stream(ptr {to}, ptr {source}, i64 {size}, {ends})")
 
 
 def _prefetch(f: Function, op: Op) -> None:

@@ -62,8 +62,8 @@ def _infer_gather(operand: Tile, indices: Tile, sizes: Shape, **axes: Any) -> Ti
 
 
 def _gather(operand: NDArray, indices: NDArray, sizes: Shape, **axes: Any) -> NDArray:
-    types = (Tile(a.shape, a.dtype) for a in (operand, indices))
-    shape = _infer_gather(*types, sizes=sizes, **axes).shape  # type: ignore[misc]
+    source, starts_type = (Tile(a.shape, a.dtype) for a in (operand, indices))
+    shape = _infer_gather(source, starts_type, sizes, **axes).shape
     here: Any = np.indices(shape, sparse=True)
     starts, offsets = _locate(axes, operand.ndim, here, np.asarray, lambda at: indices[at])
     bounds = zip(starts, offsets, operand.shape, sizes, strict=True)

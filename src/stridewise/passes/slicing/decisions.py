@@ -70,6 +70,7 @@ def _decide(op: Op, recovery: Recovery) -> Decision:
     scatters = op.kind is ops.scatter
     domain = (op.operands[-1] if scatters else op.result).shape
     index: Index = ()
+    results: Sequence[Value]
     try:
         if 0 in domain or not op.operands[0].tile.size:
             results = (
@@ -142,7 +143,8 @@ def _checked(index: Index) -> Index:
         name = unknown.detail.op.kind.name if unknown.detail.op else "an argument"
         raise _StaysError(
             f"its indices come from `{name}` on data, or on terms that are not linear",
-            "build them from `arange` and scalars, by adding, comparing, and multiplying or dividing by constants",
+            "build them from `arange` and scalars, by adding, comparing, "
+            "and multiplying or dividing by constants",
         )
     return index
 

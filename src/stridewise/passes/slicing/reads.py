@@ -50,7 +50,7 @@ class Reader:
         return self.across(tile, 0, Piece(ix.whole(shape), index))
 
     def across(self, tile: Value, axis: int, piece: Piece) -> Value:
-        """Replace the axes from `axis` on that the piece indexes by one for each of its variables."""
+        """Replace the piece's axes, from `axis` on, by one for each of its variables."""
         rest = math.prod(tile.shape[:axis] + tile.shape[axis + len(piece.exprs) :])
         if max(tile.tile.size, rest * piece.volume) > self.largest:
             raise NoLoweringError
@@ -214,7 +214,7 @@ class Reader:
         return self.across(table, axis, Piece(piece.box, replaced(piece.exprs, k, offset)))
 
     def _unscaled(self, tile: Value, axis: int, piece: Piece, k: int) -> Value:
-        """For `tile[scale * (y % n) + shift]` and its like: lay out the outermost step, for all y."""
+        """For `tile[scale * (y % n) + shift]` and its like: lay out the last step for all y."""
         x = piece.exprs[k]
         match x.terms:
             case ((ix.Division(y, divisor) as atom, scale),) if (

@@ -126,7 +126,7 @@ class Writer:
         return Updates([total(self.kind, value)], updates.index, mask and total(ops.or_, mask))
 
     def _by_table(self, targets: Sequence[Value], updates: Updates) -> Sequence[Value]:
-        """For a target `g(i + 8*j)`: lay the updates out along the sum, and write those to `g(t)`."""
+        """For a target `g(i + 8*j)`: lay the updates along the sum, and write them to `g(t)`."""
         for axis, x in enumerate(updates.index):
             if len(x.names) > 1 and not x.is_affine:
                 return self.write(targets, self._spread(updates, axis, targets[0].shape[axis]))
@@ -189,7 +189,7 @@ class Writer:
         return updates.changed(cut, ix.compose(index, moved))
 
     def _update_slices(self, targets: Sequence[Value], updates: Updates) -> Sequence[Value]:
-        """View the targets in rows as long as the widest stride, until the update is a rectangle."""
+        """View the targets in rows as long as the widest stride, until the update is a box."""
         b, shape, index = self.builder, targets[0].shape, updates.index
         for axis, x in enumerate(index):
             terms = ix.nested(x)
@@ -229,7 +229,7 @@ class Writer:
         ]
 
     def _select(self, targets: Sequence[Value], updates: Updates) -> Sequence[Value]:
-        """Each element of the target reads the update that lands on it, and keeps its bits if none does."""
+        """Each element reads the update that lands on it, and keeps its bits if none does."""
         b, shape = self.builder, targets[0].shape
         layers = ix.invert(updates.index, updates.shape, shape, MOST_LAYERS)
         if layers is None:
@@ -283,8 +283,8 @@ class Writer:
         others = replaced(updates.index, axis)
         if not x.names:  # one element: the mask is a comparison with each position
             shape = (*updates.shape, extent)
-            here = b(ops.iota, shape=shape, dtype=I64, axis=len(updates.shape))
-            mask = b(ops.equal, here, b.splat(self.reader.symbols.integer(x), shape))
+            places = b(ops.iota, shape=shape, dtype=I64, axis=len(updates.shape))
+            mask = b(ops.equal, places, b.splat(self.reader.symbols.integer(x), shape))
             along = functools.partial(b.broadcast, shape=shape, axes=range(len(updates.shape)))
             spread = updates.changed(along, replaced(updates.index, axis, ix.position(shape)[-1]))
             return dataclasses.replace(
