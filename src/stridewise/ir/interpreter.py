@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.ir.core import Block, Op, Value
-from stridewise.ir.types import NDArray
+from stridewise.ir.types import NDArray, Tile
 
 
 def interpret(block: Block, *arguments: Any) -> list[NDArray]:
@@ -24,7 +24,10 @@ def evaluate(op: Op, operands: Sequence[NDArray], values: dict[Value, NDArray]) 
     with np.errstate(all="ignore"):
         results = op.kind.meaning(*operands, **keywords)
         pairs = zip(results if isinstance(results, list) else [results], op.results, strict=True)
-        return [np.asarray(array).astype(value.dtype, copy=False) for array, value in pairs]
+        return [
+            np.asarray(x).astype(value.dtype, copy=False) if isinstance(value.type, Tile) else x
+            for x, value in pairs
+        ]
 
 
 def _run(block: Block, values: dict[Value, NDArray], *arguments: Any) -> list[NDArray]:

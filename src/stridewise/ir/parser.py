@@ -10,7 +10,18 @@ import numpy as np
 
 from stridewise.errors import InputError, VerificationError
 from stridewise.ir.core import KINDS, Block, Op, Value
-from stridewise.ir.types import DTYPES, Buffer, Foreign, Literal, Tile, Type
+from stridewise.ir.types import (
+    DTYPES,
+    Buffer,
+    Foreign,
+    IndexTuple,
+    Literal,
+    PartitionView,
+    TensorView,
+    Tile,
+    Token,
+    Type,
+)
 from stridewise.ir.verifier import verify
 
 DEEPEST = 100
@@ -18,6 +29,7 @@ DEEPEST = 100
 _NAME = r"%\w+"
 _NAMES = rf"{_NAME}(?:, {_NAME})*"
 _TYPE = r"'(?:[^'\\]|\\.)*'|\"(?:[^\"\\]|\\.)*\"|[\w<>]+(?:\[[\d,]*\]|\*)"
+_TYPE = rf"token|(?:tuple|tensor|partition)<[^>]*>|{_TYPE}"
 _HEADER = re.compile(r"(function|region) \((.*)\) \{")
 _OP = re.compile(rf"(?:({_NAMES}) = )?(\w+)(?: ({_NAMES}))?(?: \{{(.*)\}})?(?: : (.*))?")
 
@@ -101,6 +113,15 @@ def _type(text: str) -> Type:
         return Foreign(ast.literal_eval(text))
     if text.endswith("*"):
         return Buffer(DTYPES[text[:-1]])
+    match text.removesuffix(">").split("<", 1):
+        case ["token"]:
+            return Token()
+        case ["tuple", length]:
+            return IndexTuple(int(length))
+        case ["tensor", inner]:
+            return TensorView(DTYPES[inner.partition(",")[0]], int(inner.partition(",")[2]))
+        case ["partition", inner]:
+            return PartitionView(_tile(inner))
     return _tile(text)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -73,7 +74,46 @@ class Foreign(NamedTuple):
         return repr(self.text)
 
 
-Type: TypeAlias = Tile | Buffer | Foreign
+@dataclass(frozen=True)
+class Token:
+    """A point in the order of a kernel's accesses to memory."""
+
+    def __str__(self) -> str:
+        return "token"
+
+
+@dataclass(frozen=True)
+class IndexTuple:
+    """So many 0-d integer tiles."""
+
+    length: int
+
+    def __str__(self) -> str:
+        return f"tuple<{self.length}>"
+
+
+@dataclass(frozen=True)
+class TensorView:
+    """Strided memory whose address, shape and strides are known at run time."""
+
+    dtype: DType
+    rank: int
+
+    def __str__(self) -> str:
+        return f"tensor<{DTYPE_NAMES[self.dtype]},{self.rank}>"
+
+
+@dataclass(frozen=True)
+class PartitionView:
+    """A tensor view, cut into tiles of one type."""
+
+    tile: Tile
+
+    def __str__(self) -> str:
+        return f"partition<{self.tile}>"
+
+
+Type: TypeAlias = Tile | Buffer | Foreign | Token | IndexTuple | TensorView | PartitionView
 
 INDEX = Tile((), I64)
 PREDICATE = Tile((), BOOL)

@@ -40,6 +40,40 @@ def _reduce(*arrays: NDArray, axes: Shape, regions: Sequence[Any]) -> list[NDArr
 reduce = OpKind("reduce", _infer_reduce, _reduce)
 
 
+def _scan(*tiles: NDArray, axis: int, regions: Sequence[Any]) -> list[NDArray]:
+    results = [np.moveaxis(tile, axis, 0).copy() for tile in tiles]
+    for k in range(1, len(results[0])):
+        totals = regions[0](*(x[k - 1] for x in results), *(x[k] for x in results))
+        for result, total in zip(results, totals, strict=True):
+            result[k] = total
+    return [np.moveaxis(result, 0, axis) for result in results]
+
+
+def _infer_scan(*types: Tile, axis: int, regions: Sequence[Block]) -> list[Tile]:
+    require(0 <= axis < len(types[0].shape), "a scan runs along an axis of its tiles")
+    return list(_check_combiner([*types, *(Tile((), t.dtype) for t in types)], regions[0]))
+
+
+# Inclusive. The region takes the earlier elements first, and need only be associative.
+scan = OpKind("scan", _infer_scan, _scan)
+
+
+def _infer_mma(a: Tile, b: Tile, total: Tile) -> Tile:
+    *batch, rows, columns = total.shape
+    fits = (a.shape, b.shape) == ((*batch, rows, a.shape[-1]), (*batch, a.shape[-1], columns))
+    require(fits, "mma adds the product of two batches of matrices to a third")
+    return total
+
+
+def _mma(a: NDArray, b: NDArray, total: NDArray) -> Any:
+    wide = total.dtype if is_integral(total.dtype) else F64
+    return a.astype(wide) @ b.astype(wide) + total
+
+
+# a @ b + total. The factors are widened to the total's type, and to f32 at least, beforehand.
+mma = OpKind("mma", _infer_mma, _mma)
+
+
 def _window_counts(padded: Shape, sizes: Shape, steps: Shape, dilations: Shape) -> Shape:
     axes = zip(padded, sizes, steps, dilations, strict=True)
     return tuple(
