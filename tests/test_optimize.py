@@ -93,6 +93,10 @@ def test_random_compositions_agree_with_xla():
     assert sum(map(check_rewrite, range(80))) >= 65
 
 
+def test_a_sum_of_many_conditions_takes_no_longer_than_a_few():
+    rewritten(lambda x: x[sum(jnp.arange(60) % k == 0 for k in range(2, 40)) - 3], FLAT)
+
+
 def test_the_rest_of_a_module_stays():
     text = stablehlo(lambda x: x[9 + tile()], FLAT).replace(
         "    return",

@@ -292,6 +292,7 @@ direct("reverse", ops.reverse, lambda s: {"axes": s.integers("dimensions")})
 direct("concatenate", ops.concatenate, lambda s: {"axis": s["dimension"].value})
 direct("dynamic_slice", ops.dynamic_slice, lambda s: {"sizes": s.types[0].shape})
 direct("dynamic_update_slice", ops.dynamic_update_slice)
+direct("fma", ops.multiply_add)
 direct("while", ops.while_)
 direct("case", ops.case)
 direct(

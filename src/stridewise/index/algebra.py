@@ -29,6 +29,8 @@ from stridewise.index.expr import (
     total,
 )
 
+MOST_CASES = 4  # conditions in a sum that are tried both ways, which takes exponential time
+
 _remembered = functools.lru_cache(maxsize=1 << 14)
 
 
@@ -167,12 +169,12 @@ def nonnegative(x: Expr) -> Expr:
             return all_of(nonnegative(operand + shift) for operand in operands)
         case Max(operands):
             return any_of(nonnegative(operand + shift) for operand in operands)
-    for atom, scale in x.terms:
-        if isinstance(atom, Condition):
-            without = x - atom.expr * scale
-            cases = nonnegative(without + scale), nonnegative(without)
-            if any(case.is_constant for case in cases):
-                return select(atom.expr, *cases)
+    tests = [(atom, scale) for atom, scale in x.terms if isinstance(atom, Condition)]
+    for atom, scale in tests if len(tests) <= MOST_CASES else ():
+        without = x - atom.expr * scale
+        cases = nonnegative(without + scale), nonnegative(without)
+        if any(case.is_constant for case in cases):
+            return select(atom.expr, *cases)
     return NonNegative.make((x,), None, 0, 1)
 
 

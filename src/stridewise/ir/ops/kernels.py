@@ -119,7 +119,7 @@ def _elements(partition: Any, index: tuple[int, ...]) -> tuple[Any, ...]:
     return tensor, np.ones(shape, bool), *(along[order.index(k)] for k in range(len(order)))
 
 
-def _load_tile(partition: Any, index: Any, token: None, *padding: Any, checked: bool) -> list[Any]:
+def _load_tile(partition: Any, index: Any, token: None, *padding: Any, checked: bool) -> Any:
     tensor, mask, *indices = _elements(partition, index)
     return _load_at(tensor, token, mask, padding[0] if padding else 0, *indices, checked=checked)
 
