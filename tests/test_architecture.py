@@ -6,6 +6,8 @@ from pathlib import Path
 import stridewise
 from stridewise.backend import cpu
 from stridewise.ir import KINDS, ops
+from stridewise.loops.effects import DEFINITIONS
+from stridewise.passes.accesses import BY_ELEMENT
 from stridewise.passes.elementary import ELEMENTARY
 
 PACKAGE = Path(stridewise.__file__).parent
@@ -49,5 +51,7 @@ def test_one_file_touches_the_private_names_of_jax():
 def test_the_cpu_has_code_for_each_op_that_reaches_it():
     becomes_loops = {ops.iota, ops.scatter, ops.reduce, ops.reduce_window, ops.dot, ops.opaque}
     becomes_loops |= {kind for kind in KINDS.values() if kind.sources}
+    becomes_loops |= {*DEFINITIONS, *BY_ELEMENT.by_kind, ops.partition_view, ops.index_tuple}
+    becomes_loops |= {ops.block_id, ops.block_count, ops.check}
     known = {*cpu.kernel.EMISSIONS, *cpu.kernel.CONTROL, *ELEMENTARY.by_kind}
     assert set(KINDS.values()) - becomes_loops - known == set()

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
+import sys
 from collections.abc import Sequence
 
 import numpy as np
 
+from stridewise import pipeline
+from stridewise.errors import Error
+from stridewise.exclusion import exclusive
 from stridewise.index import Shape
 from stridewise.ir import Block, interpret, ops
+from stridewise.loops.grid import LAUNCH_WORDS, WORD
+from stridewise.passes.accesses import Effects
+from stridewise.runtime import native
+from stridewise.runtime.launcher import Launcher
 
 
 def interpret_grid(function: Block, grid: Shape, words: Sequence[int]) -> None:
@@ -22,8 +31,22 @@ def interpret_grid(function: Block, grid: Shape, words: Sequence[int]) -> None:
 
 class CompiledKernel:
     def __init__(self, function: Block) -> None:
-        self.function = function
+        target, effects = pipeline.host_target(), Effects.of(function)
+        self.function, self._effects = function, effects
+        with exclusive():
+            key = pipeline.kernel_key(function, target, {})
+            descriptor = native.load_kernel(
+                key, lambda: pipeline.finish(pipeline.grid_nests(function, target), target)
+            )
+            self._launch = Launcher(descriptor, 1 if effects.prints else target.threads)
+        self._words = ctypes.c_uint64 * (len(function.arguments) + LAUNCH_WORDS)
 
     def run(self, grid: Shape, words: Sequence[int]) -> None:
         """Returns when all blocks are done. A word holds an argument's bits in its low bytes."""
-        interpret_grid(self.function, grid, words)
+        status, blocks = ctypes.c_int64(), grid[0] * grid[1] * grid[2]
+        if self._effects.prints:
+            sys.stdout.flush()
+        if blocks:
+            self._launch(self._words(*words, ctypes.addressof(status) // WORD, *grid), blocks)
+        if status.value:
+            raise Error(self._effects.checks[status.value - 1])

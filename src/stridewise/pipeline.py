@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
 from stridewise import loops
 from stridewise.backend.cpu import to_llvm
-from stridewise.ir import BF16, F16, Block, Rules, rewrite, to_text
+from stridewise.ir import BF16, F16, Block, Rules, Tile, rewrite, to_text
 from stridewise.loops import Aliases, Nests, Plan, Target
+from stridewise.passes.accesses import BY_ELEMENT
 from stridewise.passes.canonicalize import CANONICALIZE
 from stridewise.passes.contract import RECIPROCALS, contract
 from stridewise.passes.counted_loops import COUNT_LOOPS
@@ -50,14 +52,26 @@ def nests(
 def llvm(
     function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = NO_ALIASES
 ) -> str:
-    made = nests(function, target, trace, aliases)
+    return finish(nests(function, target, trace, aliases), target, trace)
+
+
+def grid_nests(kernel: Block, target: Target, trace: Trace = _untraced) -> Nests:
+    kernel = trace("by element", rewrite(kernel, Rules(CANONICALIZE, BY_ELEMENT)))
+    made = loops.lower_grid(simplify(kernel, trace), target)
+    trace("loops", made.function)
+    return made
+
+
+def finish(made: Nests, target: Target, trace: Trace = _untraced) -> str:
     body = made.function
-    if any(
-        op.kind in ELEMENTARY.by_kind or any(r.dtype in (F16, BF16) for r in op.results)
+    halves = any(
+        isinstance(x.type, Tile) and x.dtype in (F16, BF16)
         for op in body.walk()
-    ):
+        for x in op.results
+    )
+    if halves or any(op.kind in ELEMENTARY.by_kind for op in body.walk()):
         body = trace("expand", rewrite(body, Rules(CANONICALIZE, HALVES, ELEMENTARY)))
-    return to_llvm(Nests(body, made.arena, made.output_bytes), target)
+    return to_llvm(dataclasses.replace(made, function=body), target)
 
 
 def kernel_key(function: Block, target: Target, aliases: Aliases) -> str:

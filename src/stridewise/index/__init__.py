@@ -1,9 +1,11 @@
 """One algebra for every question about integers: simplify, bound, split and invert."""
 
 from stridewise.index.algebra import (
+    ADDRESSES,
     all_of,
     any_of,
     assume,
+    bound_in,
     clamp,
     conjuncts,
     equal,
@@ -15,6 +17,7 @@ from stridewise.index.algebra import (
     minimum,
     mod,
     nonnegative,
+    offset,
     recombine,
     rewrite,
     select,
@@ -37,6 +40,7 @@ from stridewise.index.expr import (
     Min,
     Mod,
     NonNegative,
+    Product,
     Select,
     Var,
     as_expr,
@@ -78,6 +82,7 @@ from stridewise.index.space import (
 from stridewise.index.tables import evaluate, fit, tabulate
 
 __all__ = [
+    "ADDRESSES",
     "ARGUMENT",
     "FALSE",
     "ONE",
@@ -99,6 +104,7 @@ __all__ = [
     "Mod",
     "NonNegative",
     "Piece",
+    "Product",
     "Select",
     "Shape",
     "Var",
@@ -111,6 +117,7 @@ __all__ = [
     "atoms_in",
     "axis_name",
     "binding",
+    "bound_in",
     "clamp",
     "components",
     "compose",
@@ -134,6 +141,7 @@ __all__ = [
     "narrowing",
     "nested",
     "nonnegative",
+    "offset",
     "periods",
     "position",
     "recombine",

@@ -21,6 +21,7 @@ from stridewise.index.expr import (
     Min,
     Mod,
     NonNegative,
+    Product,
     Select,
     Var,
     as_expr,
@@ -29,6 +30,7 @@ from stridewise.index.expr import (
     total,
 )
 
+ADDRESSES = 1 << 48
 MOST_CASES = 4  # conditions in a sum that are tried both ways, which takes exponential time
 
 _remembered = functools.lru_cache(maxsize=1 << 14)
@@ -109,6 +111,17 @@ def recombine(x: Expr) -> Expr:
                 if merged.size < x.size:
                     return recombine(merged)
     return x
+
+
+def offset(x: Expr, stride: Expr) -> Expr:
+    """x * stride, as part of an address. It is exact wherever the address is one that exists."""
+    if stride.is_constant:
+        return x * stride.constant
+    products = (
+        (Product.make((atom.expr, stride), None, -ADDRESSES, ADDRESSES), scale)
+        for atom, scale in x.terms
+    )
+    return total([*products, (stride, x.constant)])
 
 
 # Extremes ---------------------------------------------------------------------------------------
@@ -207,7 +220,7 @@ def _implies(fact: Expr, claim: Expr) -> bool:
     return a.terms == b.terms and sign * (b.constant - a.constant) >= 0
 
 
-def _bound_in(fact: Expr) -> Expr | None:
+def bound_in(fact: Expr) -> Expr | None:
     """The y of a conjunct that says y >= 0."""
     atom, sign = fact.terms[0]
     if not isinstance(atom, NonNegative):
@@ -217,7 +230,7 @@ def _bound_in(fact: Expr) -> Expr | None:
 
 def _pinned_by(fact: Expr) -> dict[Atom, Expr]:
     """A sum that must take its greatest value leaves each of its atoms only one."""
-    y = _bound_in(fact)
+    y = bound_in(fact)
     if y is None or y.hi:
         return {}
     return {atom: const(atom.hi if scale > 0 else atom.lo) for atom, scale in y.terms}
@@ -281,7 +294,7 @@ def _lowest_given(x: Expr, condition: Expr) -> int:
     """A lower bound of x where the condition holds: x >= x - k*y wherever y >= 0."""
     lowest, scales = x.lo, dict(x.terms)
     for fact in conjuncts(condition):
-        if y := _bound_in(fact):
+        if y := bound_in(fact):
             times = scales.get(y.terms[0][0], 0) // y.terms[0][1]
             if times > 0:
                 lowest = max(lowest, (x - y * times).lo)
@@ -327,6 +340,8 @@ def _rebuild(atom: Atom, operands: tuple[Expr, ...]) -> Expr:
             return floordiv(operands[0], divisor)
         case Mod(_, divisor):
             return mod(operands[0], divisor)
+        case Product():
+            return offset(*operands)
         case Min():
             return minimum(*operands)
         case Max():

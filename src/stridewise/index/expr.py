@@ -105,6 +105,12 @@ class Mod(Division):
         return f"({_grouped(self.dividend)} % {self.detail})"
 
 
+class Product(Atom):
+    """An atom times a stride that is known only at run time."""
+
+    __slots__ = ()
+
+
 class Min(Atom):
     __slots__ = ()
 

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from stridewise import index as ix
-from stridewise.ir import INDEX, U8, Block, Buffer, Rewriter, Value, ops, remove_dead
+from stridewise.ir import INDEX, U8, Block, Buffer, DType, Rewriter, Value, ops, remove_dead
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.nests import SweepEmitter
-from stridewise.loops.plan import LARGEST_LOCAL, Branch, Loop, Pass, Plan, Sweep
+from stridewise.loops.plan import LARGEST_LOCAL, Branch, Loop, Pass, Plan, Routine, Sweep
+from stridewise.loops.routines import RoutineEmitter
 from stridewise.loops.target import Target
-from stridewise.loops.terms import Array, Source
+from stridewise.loops.terms import Array, Outside, Source
 from stridewise.passes.canonicalize import CANONICALIZE
 
 COPIES_A_TICKET = 4
@@ -33,7 +34,7 @@ def lower(plan: Plan, target: Target) -> Nests:
         Value(Buffer(dtype)) for dtype in (*(a.dtype for a in (*plan.arguments, *plan.results)), U8)
     ]
     *buffers, arena = b.block.arguments
-    emitter = _PlanEmitter(Frame(b), arena, target)
+    emitter = PlanEmitter(Frame(b), arena, target)
     emitter.plan(plan, {}, buffers[: len(plan.arguments)], buffers[len(plan.arguments) :])
     remove_dead(b.block)
     return Nests(b.block, emitter.arena.peak, tuple(result.nbytes for result in plan.results))
@@ -58,12 +59,13 @@ class _Arena:
         return start
 
 
-class _PlanEmitter:
+class PlanEmitter:
     def __init__(self, frame: Frame, memory: Value, target: Target) -> None:
         self.frame, self.b, self.memory, self.target = frame, frame.builder, memory, target
         self.arena = _Arena()
+        self.routines = RoutineEmitter(frame, target)
 
-    def _allocate(self, array: Array, owner: object) -> Value:
+    def allocate(self, array: Array, owner: object) -> Value:
         if array.nbytes <= LARGEST_LOCAL:
             return self.b(ops.local, size=max(1, array.size), dtype=array.dtype)
         offset = self.arena.take(owner, array.nbytes)
@@ -73,14 +75,14 @@ class _PlanEmitter:
         return (
             self.b(ops.table, value=array.data)
             if array.data
-            else homes.get(array) or self._allocate(array, None)
+            else homes.get(array) or self.allocate(array, None)
         )
 
     def _copy(self, array: Array, to: Value, source: Value) -> None:
         b, frame, size = self.b, self.frame, max(1, self.target.cache // array.dtype.itemsize)
         if to is source or not array.size:
             return
-        if array.size <= size:
+        if array.size <= size or frame.memory:
             b.emit(ops.copy, to, b.constant(0), source, b.constant(0), b.constant(array.size))
             return
         count = -(-array.size // size)
@@ -108,7 +110,7 @@ class _PlanEmitter:
                 while heir in heirs:
                     heir = heirs[heir]
                 if heir not in homes:
-                    homes[heir] = self._allocate(heir, heir)
+                    homes[heir] = self.allocate(heir, heir)
                     own.add(heir)
                 homes[array] = homes[heir]
             match step:
@@ -118,6 +120,9 @@ class _PlanEmitter:
                     self._loop(step, homes)
                 case Branch():
                     self._branch(step, homes)
+                case Routine():
+                    inputs = [self._buffer(array, homes) for array in step.inputs]
+                    self.routines.emit(step, inputs, [homes[array] for array in step.writes])
             for source in (*step.reads, *step.writes):
                 if last_use[source] is step and source in own:
                     self.arena.taken.pop(source, None)
@@ -126,6 +131,8 @@ class _PlanEmitter:
         views: dict[Array, View] = {}
 
         def view(array: Array) -> View:
+            if isinstance(array, Outside):
+                return self.frame.outside(array.dtype)
             if array not in views:
                 views[array] = View(
                     self._buffer(array, homes),
@@ -138,7 +145,15 @@ class _PlanEmitter:
         for store in (stage.store for stage in sweep.stages):
             if store and store.base:
                 self._copy(store.array, homes[store.array], self._buffer(store.base, homes))
-        SweepEmitter(sweep, self.frame, view, self.target).emit()
+        rings: list[Array] = []
+
+        def ring(size: int, dtype: DType) -> Value:
+            rings.append(Array((size,), dtype))
+            return self.allocate(rings[-1], rings[-1])
+
+        SweepEmitter(sweep, self.frame, view, self.target).emit(ring)
+        for array in rings:
+            self.arena.taken.pop(array, None)
 
     def _scalar(self, buffer: Value) -> Value:
         return self.b(ops.load, buffer, self.b.constant(0), shape=())
@@ -163,7 +178,7 @@ class _PlanEmitter:
             rotating = [*b.emit(ops.for_, start, stop, *rotating, step=each.depth, regions=[body])]
         if loop.test:
             with b.region([INDEX, *types]) as test:
-                verdict = self._allocate(loop.test.results[0], None)
+                verdict = self.allocate(loop.test.results[0], None)
                 self.plan(loop.test, homes, _merged(fixed, test.arguments[1::3]), [verdict])
                 test.results = [self._scalar(verdict)]
             with b.region([INDEX, *types]) as body:
@@ -199,10 +214,10 @@ class _PlanEmitter:
             final = homes[result]
             first = self._buffer(initial, homes) if initial else final
             if k in loop.in_place or result.nbytes <= LARGEST_LOCAL:
-                fixed[k] = final if k in loop.in_place else self._allocate(result, None)
+                fixed[k] = final if k in loop.in_place else self.allocate(result, None)
                 self._copy(result, fixed[k], first)
             else:
-                spare = final if once else self._allocate(result, (loop, k))
+                spare = final if once else self.allocate(result, (loop, k))
                 orders = [Block(results=[spare, final]), Block(results=[final, spare])]
                 rotating += [first, *self.b.emit(ops.case, starts_in_results, regions=orders)]
         return fixed, rotating
@@ -232,7 +247,7 @@ class _PlanEmitter:
         is_new: Value,
     ) -> list[Value]:
         nexts = {
-            k: buffer if k in loop.in_place else self._allocate(loop.writes[k], None)
+            k: buffer if k in loop.in_place else self.allocate(loop.writes[k], None)
             for k, buffer in fixed.items()
         }
         inputs, outputs = _merged(fixed, rotating[::3]), _merged(nexts, rotating[1::3])

@@ -20,7 +20,9 @@ def shape_stages(stages: list[Stage]) -> list[Stage]:
     wanted = {source for stage in stages for source in stage.reads}
     shaped: list[Stage] = []
     for stage in stages:
-        divisible = stage.store and stage not in wanted and not stage.is_update
+        divisible = (
+            stage.store and stage not in wanted and not stage.is_update and stage.turn is None
+        )
         for field in _fields(stage) if divisible else [stage]:
             field.redefine(_tidied(field), field.store)
             shaped += [*_outlined(field), field]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
-from stridewise.ir import I32, I64, Builder, Value, limits, ops
+from stridewise.ir import I32, I64, Builder, DType, Value, limits, ops
 from stridewise.loops.terms import Source
 from stridewise.passes.materialize import Materializer
 
@@ -47,8 +47,9 @@ class View(Source):
 
 
 class Frame:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, memory: Value | None = None) -> None:
         self.builder = builder
+        self.memory = memory  # in a block of a tile kernel: all of the process's, as bytes
         self.scalars = Materializer(builder, self.leaf)
         self.variables: dict[str, Value] = {}
         self._names = (f"v{number}" for number in itertools.count())
@@ -79,6 +80,13 @@ class Frame:
     def load(self, view: View, index: Index) -> Value:
         offset = self.scalars.integer(view.address(view.clamped(index)))
         return self.builder(ops.load, view.buffer, offset, shape=())
+
+    def outside(self, dtype: DType) -> View:
+        """With no capacity, nothing is ever read but what lies between wanted elements."""
+        assert self.memory
+        return View(
+            self.builder(ops.retype, self.memory, dtype=dtype), (ix.ADDRESSES,), (1,), capacity=0
+        )
 
     def leaf(self, atom: ix.Atom) -> Value:
         if isinstance(atom, ix.Var):

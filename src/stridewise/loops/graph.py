@@ -10,7 +10,7 @@ from stridewise.index import Expr, Index, Shape
 from stridewise.ir import I32, I64, Block, Op, Value, is_integral, limits, ops
 from stridewise.loops import terms
 from stridewise.loops.layout import memory_order, natural_shape
-from stridewise.loops.plan import Branch, Loop, Stage
+from stridewise.loops.plan import Node
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Apply, Array, Choice, Const, Func, Indexed, Read, Source, Term
 from stridewise.passes.recovery import SAFE_RANGE, Recovery
@@ -48,7 +48,7 @@ class Graph:
         self.unrolled = unrolled  # the longest axis that may be written out
         self.values: dict[Value, Term] = {}
         self.stored: dict[Array, Term] = {}
-        self.effects: list[Stage | Loop | Branch] = []
+        self.effects: list[Node] = []
         # For the result of a scatter into private copies: what it started from, and the copies.
         self.private: dict[tuple[Value, Hashable], tuple[Term, Term]] = {}
         self._funcs: dict[tuple[Shape, Term], Func] = {}
@@ -93,7 +93,8 @@ class Graph:
         """Forget the stores and effects that no result depends on."""
         makers = {array: effect for effect in self.effects for array in effect.writes}
         needed: set[Source] = set()
-        pending: list[Source] = list(results)
+        ordered = [effect for effect in self.effects if effect.turn is not None]
+        pending = [*results, *(source for effect in ordered for source in effect.reads)]
         while pending:
             if (source := pending.pop()) in needed:
                 continue
@@ -105,7 +106,11 @@ class Graph:
             elif isinstance(source, Array) and (term := self.stored.get(source)):
                 pending += (access.source for access in terms.accesses(term))
         self.stored = {array: term for array, term in self.stored.items() if array in needed}
-        self.effects = [effect for effect in self.effects if not needed.isdisjoint(effect.writes)]
+        self.effects = [
+            effect
+            for effect in self.effects
+            if effect in ordered or not needed.isdisjoint(effect.writes)
+        ]
 
     def define(self, term: Term, shape: Shape, order: Sequence[int] | None = None) -> Term:
         """A read of a func that computes the term, over only the axes that it depends on."""
@@ -163,6 +168,8 @@ class Graph:
         lookups = [atom for atom in ix.atoms_in([x]) if isinstance(atom, ix.Lookup)]
         if x.is_constant:
             return terms.constant(x.constant, value.dtype)
+        if x.names and lookups and self.recovery.wraps:  # cheaper in the program's own type
+            return None
         if any(atom.names or atom.detail is value for atom in lookups) or not x.within(
             -SAFE_RANGE, SAFE_RANGE
         ):

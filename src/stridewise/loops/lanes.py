@@ -8,7 +8,7 @@ import numpy as np
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index
-from stridewise.ir import BOOL, F32, FLOATS, I32, I64, INDEX, Literal, Value, limits, ops
+from stridewise.ir import BOOL, F32, FLOATS, I32, I64, INDEX, Block, Literal, Value, limits, ops
 from stridewise.loops import patterns, terms
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.terms import (
@@ -18,6 +18,7 @@ from stridewise.loops.terms import (
     Const,
     Fold,
     Indexed,
+    Load,
     Read,
     Slot,
     Term,
@@ -57,7 +58,7 @@ class Lanes:
     def scalar(self, x: Expr) -> Value:
         """An address, with what the loop does not change summed apart."""
         moving = Expr.intern(x.constant, tuple(t for t in x.terms if t[0].names & self.first.names))
-        return self.builder(ops.add, *map(self.frame.scalars.integer, (x - moving, moving)))
+        return self.builder(ops.add, *map(self.frame.scalars.address, (x - moving, moving)))
 
     def vector(self, term: Term) -> Value:
         return self.builder.splat(self.value(term), self.shape)
@@ -73,13 +74,13 @@ class Lanes:
             case Const(literal):
                 return b(ops.constant, value=literal)
             case Indexed((x,)):
-                return (
-                    self._condition(x)
-                    if term.dtype == BOOL
-                    else b.convert(self.integer(x), term.dtype)
-                )
+                if term.dtype == BOOL:
+                    return self._condition(x)
+                return b.convert(self.integer(x), term.dtype)
             case Read(view, index):
                 return self._load(view, index)
+            case Load((address, guard)):
+                return self._load_outside(self.frame.outside(term.dtype), address, guard)
             case Apply(kind, operands):
                 return b(
                     kind,
@@ -99,11 +100,9 @@ class Lanes:
         return [self.builder.splat(value, shape) for value in values]
 
     def integer(self, x: Expr) -> Value:
-        return (
-            self._vectors.integer(x)
-            if self.varies(x)
-            else self.frame.scalars.integer(self.at_lane(x))
-        )
+        if self.varies(x):
+            return self._vectors.address(x)
+        return self.frame.scalars.address(self.at_lane(x))
 
     def _condition(self, x: Expr) -> Value:
         if not self.varies(x):
@@ -114,7 +113,17 @@ class Lanes:
                 return self.builder(
                     ops.constant, value=Literal(np.array([lane is ix.TRUE for lane in lanes]))
                 )
-        return self._vectors.condition(x)
+        return self._vectors.condition(ix.rewrite(x, self._in_32_bits))
+
+    def _in_32_bits(self, atom: ix.Atom) -> Expr | None:
+        """A wide number that all lanes are compared with may be held to their range first."""
+        if not isinstance(atom, ix.NonNegative) or atom.operands[0].within(*limits(I32)):
+            return None
+        (y,) = atom.operands
+        lanes = Expr.intern(0, tuple(term for term in y.terms if self.name in term[0].names))
+        if not lanes.terms or not lanes.within(-(1 << 29), 1 << 29):
+            return None
+        return ix.nonnegative(lanes + ix.clamp(y - lanes, -lanes.hi - 1, -lanes.lo))
 
     @property
     def is_patterned(self) -> bool:
@@ -162,6 +171,22 @@ class Lanes:
             b.splat(self.integer(view.address(view.clamped(index))), self.shape),
         )
 
+    def _load_outside(self, view: View, address: Expr, guard: Expr) -> Value:
+        b, start = self.builder, self.at_lane(address)
+        if not (self.varies(address) or self.varies(guard)):
+            skipped = Block(results=[b.constant(0, view.dtype)])
+            touched = self._condition(guard)
+            with b.region() as made:
+                made.results = [b(ops.load, view.buffer, self.scalar(start), shape=())]
+            return b(ops.case, touched, regions=[skipped, made])
+        mask = [] if guard is ix.TRUE else [b.splat(self._condition(guard), self.shape)]
+        if ix.slope(address, self.name) == 1:
+            return b(ops.load, view.buffer, self.scalar(start), *mask, shape=self.shape)
+        lookups = (atom for atom in ix.atoms_in([address]) if isinstance(atom, ix.Lookup))
+        if mask or any(self.name in atom.names for atom in lookups):
+            return b(ops.load_each, view.buffer, b.splat(self.integer(address), self.shape), *mask)
+        return patterns.load(self, view, [self.at_lane(address, k) for k in range(self.width)])
+
     def store(self, stores: Sequence[tuple[View, Index, Term]]) -> None:
         """All values are computed first, so that a store cannot change what another one reads."""
         values = [self.vector(term) for _, _, term in stores]
@@ -173,13 +198,17 @@ class Lanes:
             runs.append(patterns.Run(view, self.at_lane(address), step, value))
         patterns.store(self, runs)
 
+    def combine(self, results: Sequence[Term], *operands: Value) -> list[Value]:
+        """A combiner's results, with these values in its slots."""
+        inner = Lanes(self.frame, self.name, self.first, self.width, self.vector_bytes)
+        for k, value in enumerate(operands):
+            inner._values[Slot.make(value.dtype, k)] = value
+        return [self.builder.splat(inner.value(term), operands[0].shape) for term in results]
+
     def _combined(
         self, fold: Fold, totals: Sequence[Value], elements: Sequence[Value]
     ) -> list[Value]:
-        inner = Lanes(self.frame, self.name, self.first, self.width, self.vector_bytes)
-        for k, value in enumerate((*totals, *elements)):
-            inner._values[Slot.make(value.dtype, k)] = value
-        return [self.builder.splat(inner.value(term), totals[0].shape) for term in fold.combined]
+        return self.combine(fold.combined, *totals, *elements)
 
     def _fold_across(self, fold: Fold) -> Value:
         """Each lane has its own total."""

@@ -22,7 +22,8 @@ from stridewise.loops.frame import Frame, View
 from stridewise.loops.intervals import NOWHERE_ELSE, Interval
 from stridewise.loops.plan import Nest, Stage, Sweep, framed
 from stridewise.loops.rings import Ring
-from stridewise.loops.rows import ROW, Row, RowEmitter
+from stridewise.loops.row import ROW, Row
+from stridewise.loops.rows import RowEmitter
 from stridewise.loops.streams import is_streamed, prefetches
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Array, Source, Term
@@ -42,35 +43,30 @@ class SweepEmitter:
         self.streamed = {stage for stage in sweep.stages if is_streamed(sweep, stage, target)}
         self.prefetches = prefetches(sweep, target)
 
-    def emit(self) -> None:
-        b, sweep = self.frame.builder, self.sweep
+    def emit(self, allocate: Callable[[int, DType], Value]) -> None:
+        """`allocate` gives memory for the rings of a sweep that stays on this thread."""
+        b, sweep, frame = self.frame.builder, self.sweep, self.frame
         for array in (*sweep.reads, *sweep.writes):
             if isinstance(array, Array):
                 self.views(array)
         count = math.prod(sweep.counts)
-        if (
-            count == 1
-            and math.prod(sweep.extents) <= LARGEST_INLINE
-            and len(sweep.rings) <= LARGEST_INLINE
-        ):
-            self._tile(lambda size, dtype: b(ops.local, size=size, dtype=dtype))
+        if count == 1 and max(math.prod(sweep.extents), len(sweep.rings)) <= LARGEST_INLINE:
+            self._tile(ix.ZERO, lambda size, dtype: b(ops.local, size=size, dtype=dtype))
+            return
+        if frame.memory:
+            with frame.loop(ix.ZERO, ix.const(count)) as number:
+                self._tile(number, allocate)
             return
         used = 0
 
         def carve(size: int, dtype: DType) -> Value:
             nonlocal used
-            offset, used = (
-                used,
-                used + size * dtype.itemsize + -size * dtype.itemsize % ops.CACHE_LINE,
-            )
+            offset, nbytes = used, size * dtype.itemsize
+            used += nbytes + -nbytes % ops.CACHE_LINE
             return b(ops.carve, task.arguments[1], offset=offset, dtype=dtype, size=size)
 
         with b.region([INDEX, Buffer(U8)]) as task:
-            place = ix.unflatten(self.frame.bind(task.arguments[0], 0, count - 1), sweep.counts)
-            self.corner = tuple(
-                self.frame.fix(k) * size for k, size in zip(place, sweep.tile, strict=True)
-            )
-            self._tile(carve)
+            self._tile(frame.bind(task.arguments[0], 0, count - 1), carve)
         b.emit(ops.parallel, count=count, grain=sweep.grain, scratch=used, regions=[task])
 
     def _is_flushed(self, nest: Nest, stage: Stage) -> bool:
@@ -87,8 +83,10 @@ class SweepEmitter:
             or (self.sweep.is_cut(self.last) and bool(self.sweep.rings))
         )
 
-    def _tile(self, allocate: Callable[[int, DType], Value]) -> None:
+    def _tile(self, number: Expr, allocate: Callable[[int, DType], Value]) -> None:
         sweep, frame = self.sweep, self.frame
+        place = ix.unflatten(number, sweep.counts)
+        self.corner = tuple(frame.fix(k) * n for k, n in zip(place, sweep.tile, strict=True))
         for nest in sweep.nests:
             for stage in nest.stages:
                 if stage in sweep.rings or self._is_flushed(nest, stage):
@@ -222,13 +220,14 @@ class SweepEmitter:
             along = ix.floordiv(real[-1] - self.corner[-1], share)
             ahead.append((self.views(array), first + along, share))
         down = min(real[-2].names, default="") if self.prefetches else ""
-        row = Row(stores, nest.spans[-1], start, stop, ahead, guard, down)
+        row = Row(stores, nest.spans[-1], start, stop, ahead, guard, down=down)
         if nest.stages[0].is_update:
-            self.rows.exact(row)
+            self.rows.speculating(row, self.rows.exact)
         else:
             rows = {name: range(x.lo, x.hi + 1) for x in real[:-1] for name in x.names}
-            self.rows.versioned(
-                row, rows, general=math.prod(map(len, nest.spans)) <= self.target.small_sweep
+            small = math.prod(map(len, nest.spans)) <= self.target.small_sweep
+            self.rows.speculating(
+                row, functools.partial(self.rows.versioned, rows=rows, general=small)
             )
 
     def _flush(self, nest: Nest, stage: Stage, real: Index, unwrapped: Index) -> None:

@@ -7,15 +7,17 @@ import functools
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
+from stridewise.ir import OpKind
 from stridewise.loops.intervals import Interval
 from stridewise.loops.terms import (
     Access,
     Array,
     Fold,
+    Outside,
     Redirection,
     Source,
     Term,
@@ -24,6 +26,8 @@ from stridewise.loops.terms import (
 )
 
 Spans: TypeAlias = tuple[range, ...]
+# A place in the order that a tile kernel's effects must keep. None lets the data flow decide.
+Turn: TypeAlias = int | None
 T = TypeVar("T")
 
 LARGEST_LOCAL = 256  # bytes of an array that lives on the stack, and so mostly in registers
@@ -57,9 +61,11 @@ class Store:
 class Stage(Source):
     """A value that is kept: in registers, in a ring of rows, or in memory."""
 
-    def __init__(self, spans: Spans, body: Term, store: Store | None = None) -> None:
+    def __init__(
+        self, spans: Spans, body: Term, store: Store | None = None, turn: Turn = None
+    ) -> None:
         super().__init__(tuple(span.stop for span in spans), body.dtype)
-        self.spans, self.store = spans, store
+        self.spans, self.store, self.turn = spans, store, turn
         self.position = tuple(ix.narrowing(box_of(spans)).values())
         self.volume = math.prod(map(len, spans))
         self.body = body
@@ -71,7 +77,7 @@ class Stage(Source):
 
     def transform(self, change: Redirection) -> None:
         store = self.store
-        if store and store.base:
+        if store and self.is_update:
             index = tuple(map(change.expr, store.index))
             store = dataclasses.replace(store, index=index, guard=change.expr(store.guard))
         self.redefine(change(self.body), store)
@@ -93,7 +99,7 @@ class Stage(Source):
 
     @property
     def is_update(self) -> bool:
-        return bool(self.store and self.store.base)
+        return bool(self.store and (self.store.base or isinstance(self.store.array, Outside)))
 
     @property
     def is_fold(self) -> bool:
@@ -110,7 +116,9 @@ class Stage(Source):
 
     @property
     def writes(self) -> list[Array]:
-        return [self.store.array] if self.store else []
+        return (
+            [self.store.array] if self.store and not isinstance(self.store.array, Outside) else []
+        )
 
 
 @dataclass(eq=False)
@@ -188,7 +196,7 @@ class Sweep:
 @dataclass(eq=False)
 class Plan:
     arguments: list[Array]
-    steps: list[Sweep | Loop | Branch]
+    steps: list[Step]
     results: list[Array]
     reuses: dict[Array, Array] = field(default_factory=dict)  # an array, and whose memory it takes
 
@@ -220,6 +228,7 @@ class Loop:
     test: Plan | None
     in_place: set[int]  # carries that are updated where they lie
     overwrites: bool = False  # whether a result is in the memory of its initial value
+    turn: Turn = None
 
     @property
     def reads(self) -> list[Source]:
@@ -234,7 +243,27 @@ class Branch:
     choice: Array
     arms: list[Plan]
     writes: list[Array]
+    turn: Turn = None
 
     @property
     def reads(self) -> list[Source]:
         return [self.choice, *(source for arm in self.arms for source in arm.reads)]
+
+
+@dataclass(eq=False)
+class Routine:
+    """An op that has loops of its own, on whole arrays: `mma`, `scan`, an atomic, a `print`."""
+
+    kind: OpKind
+    attributes: dict[str, Any]
+    inputs: list[Array]
+    writes: list[Array]
+    turn: Turn = None
+
+    @property
+    def reads(self) -> list[Source]:
+        return [*self.inputs]
+
+
+Step: TypeAlias = Sweep | Loop | Branch | Routine
+Node: TypeAlias = Stage | Loop | Branch | Routine

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from stridewise import index as ix
 from stridewise.ir import I64, Block, Builder, Op, Value, ops
-from stridewise.loops import blocking, terms
+from stridewise.loops import blocking, effects, terms
 from stridewise.loops.fields import shape_stages
 from stridewise.loops.folds import define_reduction
 from stridewise.loops.graph import Graph
@@ -20,9 +20,15 @@ from stridewise.loops.stages import TooLargeError, is_worth_recomputing, make_st
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Array, Func, Term
 from stridewise.loops.updates import MOST_COPIES, define_scatter, define_slice_update, is_filled
+from stridewise.passes.accesses import Effects
 from stridewise.passes.recovery import Recovery
 
 LONGEST_WRITTEN_OUT = (32, 4, 1)  # tried in turn, until the code is small enough
+_DEFINITIONS = {
+    ops.reduce: define_reduction,
+    ops.scatter: define_scatter,
+    ops.dynamic_update_slice: define_slice_update,
+}
 
 
 def plan_function(function: Block, target: Target, aliases: Aliases) -> Plan:
@@ -31,9 +37,19 @@ def plan_function(function: Block, target: Target, aliases: Aliases) -> Plan:
     return plan
 
 
+def plan_block(function: Block, target: Target) -> Plan:
+    """For one block of a tile kernel, which has one thread and stays in its cache."""
+    never = 1 << 62
+    target = dataclasses.replace(target, threads=1, blocking_from=never, streaming_from=never)
+    plan, _ = _Planner(function, target, exact_bits=32).block(function, None, function.arguments)
+    find_reuses(plan, {})
+    return plan
+
+
 class _Planner:
-    def __init__(self, function: Block, target: Target) -> None:
-        self.recovery, self.target = Recovery(function, model_wrapping=False), target
+    def __init__(self, function: Block, target: Target, exact_bits: int = 0) -> None:
+        self.recovery, self.target = Recovery(function, exact_bits=exact_bits), target
+        self.effects = Effects.of(function)
         self.counters = (f"t{number}" for number in itertools.count())
 
     def block(
@@ -92,26 +108,23 @@ class _Planner:
         )
 
     def _define(self, graph: Graph, op: Op) -> None:
-        if not any(result.tile.size for result in op.results):
+        if op.kind in effects.DEFINITIONS:
+            effects.DEFINITIONS[op.kind](graph, op, self.effects)
+        elif op.pure and not any(result.tile.size for result in op.results):
             graph.values.update((result, terms.constant(0, result.dtype)) for result in op.results)
-        elif op.kind in (ops.for_, ops.while_):
-            graph.effects.append(
-                self._for(graph, op) if op.kind is ops.for_ else self._while(graph, op)
-            )
-        elif op.kind is ops.case:
-            arms = [self.block(arm, graph, [])[0] for arm in op.regions]
-            for arm in arms:
-                find_reuses(arm, {})
-            graph.effects.append(
-                Branch(_arrays(graph, op.operands)[0], arms, graph.bind(op.results))
-            )
+        elif op.kind in (ops.for_, ops.while_, ops.case):
+            control = {ops.for_: self._for, ops.while_: self._while, ops.case: self._case}
+            node = control[op.kind](graph, op)
+            node.turn = None if op.pure else len(graph.effects)
+            graph.effects.append(node)
         else:
-            special = {
-                ops.reduce: define_reduction,
-                ops.scatter: define_scatter,
-                ops.dynamic_update_slice: define_slice_update,
-            }
-            special.get(op.kind, Graph.define_pointwise)(graph, op)
+            _DEFINITIONS.get(op.kind, Graph.define_pointwise)(graph, op)
+
+    def _case(self, graph: Graph, op: Op) -> Loop | Branch:
+        arms = [self.block(arm, graph, [])[0] for arm in op.regions]
+        for arm in arms:
+            find_reuses(arm, {})
+        return Branch(_arrays(graph, op.operands)[0], arms, graph.bind(op.results))
 
     def _while(self, graph: Graph, op: Op) -> Loop:
         test, body = op.regions

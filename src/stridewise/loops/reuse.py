@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from stridewise import index as ix
+from stridewise.ir import ops
 from stridewise.loops import terms
 from stridewise.loops.intervals import NOWHERE_ELSE
-from stridewise.loops.plan import Branch, Loop, Plan, Stage, Sweep
+from stridewise.loops.plan import Loop, Plan, Routine, Stage, Step, Sweep
 from stridewise.loops.schedule import schedule
 from stridewise.loops.stages import fields_of
 from stridewise.loops.target import Target
@@ -46,12 +47,14 @@ def find_reuses(plan: Plan, aliases: Aliases) -> set[int]:
     return in_place
 
 
-def _updates(step: Sweep | Loop | Branch) -> Iterator[tuple[Array, Array]]:
+def _updates(step: Step) -> Iterator[tuple[Array, Array]]:
     if isinstance(step, Sweep):
         stores = (stage.store for stage in step.stages if stage.store)
         yield from ((store.array, store.base) for store in stores if store.base)
     elif isinstance(step, Loop):
         yield from ((step.writes[k], base) for k in step.in_place if (base := step.initials[k]))
+    elif isinstance(step, Routine) and step.kind is ops.mma:
+        yield step.writes[0], step.inputs[2]
 
 
 def share_memory(plan: Plan, aliases: Aliases, target: Target) -> None:

@@ -3,54 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from stridewise import index as ix
-from stridewise.index import Box, Expr, Index
+from stridewise.index import Box, Expr
 from stridewise.ir import ops
 from stridewise.loops import terms
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.lanes import Lanes, lane_count
+from stridewise.loops.row import ROW, Row
+from stridewise.loops.speculation import speculations
 from stridewise.loops.target import Target
-from stridewise.loops.terms import Fold, Read, Term
+from stridewise.loops.terms import Fold, Read
 from stridewise.loops.versions import Stretch, residues, row_versions, stretches
 
-ROW = "x"  # the variable that runs along the row
 ROWS_AHEAD = 2
-
-
-@dataclass(frozen=True)
-class Row:
-    """Stores to make for each `ROW` in `span`, or at least for those from `start` to `stop`."""
-
-    stores: Sequence[tuple[View, Index, Term]]
-    span: range
-    start: Expr
-    stop: Expr
-    prefetches: Sequence[tuple[View, Expr, int]] = ()  # each moves one element for this many
-    guard: Expr = ix.TRUE
-    down: str = ""  # the variable that leads to the next row, if rows come from main memory
-
-    @property
-    def roots(self) -> list[Term]:
-        return [term for _, _, term in self.stores]
-
-    def where(self, values: Mapping[str, Expr]) -> Row:
-        change = terms.substitution(values)
-        stores = [
-            (view, tuple(ix.substitute(x, values) for x in index), change(term))
-            for view, index, term in self.stores
-        ]
-        prefetches = [(view, ix.substitute(x, values), n) for view, x, n in self.prefetches]
-        guard = ix.substitute(self.guard, values)
-        return dataclasses.replace(self, stores=stores, prefetches=prefetches, guard=guard)
 
 
 class RowEmitter:
     def __init__(self, frame: Frame, target: Target) -> None:
         self.frame, self.target = frame, target
+
+    def speculating(self, row: Row, emit: Callable[[Row], None]) -> None:
+        tests, versions = zip(*speculations(row), strict=True)
+        self._cases(tests, [partial(emit, version) for version in versions])
 
     def versioned(self, row: Row, rows: Box, *, general: bool) -> None:
         """Choose among the row's versions by the variables in `rows`."""
@@ -94,7 +71,7 @@ class RowEmitter:
 
     def _width(self, row: Row) -> int:
         folds = [term for term in terms.walk(*row.roots) if isinstance(term, Fold)]
-        if any(fold.along_row or ROW in fold.count.names for fold in folds):
+        if not row.in_vectors or any(fold.along_row or ROW in fold.count.names for fold in folds):
             return 1
         return lane_count(row.roots, self.target.vector_bytes)
 
@@ -154,6 +131,7 @@ class RowEmitter:
     def exact(self, row: Row) -> None:
         """Each element from `start` to `stop` once and in order, as an update in place needs."""
         frame, ((view, index, _),) = self.frame, row.stores
+        row = self._within_guard(row)
         width = min(self._width(row), 1 << len(row.span).bit_length() - 1)
         start = row.start
         if width > 1 and ix.slope(view.address(index), ROW) and ROW not in row.guard.names:
@@ -163,3 +141,22 @@ class RowEmitter:
         if start is not row.stop:
             with frame.loop(start, row.stop) as x:
                 self._vector(row, frame.fix(x, row.span.start, row.span.stop - 1), 1)
+
+    def _within_guard(self, row: Row) -> Row:
+        """Bounds on the place in the row become those of the loop."""
+        start, stop, others = row.start, row.stop, []
+        for fact in ix.conjuncts(row.guard):
+            bound = ix.bound_in(fact)
+            if not bound or (step := ix.slope(bound, ROW)) not in (1, -1):
+                others.append(fact)
+            elif step == 1:
+                start = ix.maximum(start, -ix.substitute(bound, {ROW: ix.ZERO}))
+            else:
+                stop = ix.minimum(stop, ix.substitute(bound, {ROW: ix.ZERO}) + 1)
+        start, stop = (
+            self.frame.fix(ix.clamp(x, row.span.start, row.span.stop))
+            if x not in (row.start, row.stop)
+            else x
+            for x in (start, stop)
+        )
+        return dataclasses.replace(row, start=start, stop=stop, guard=ix.all_of(others))

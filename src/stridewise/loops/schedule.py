@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
 
 from stridewise import index as ix
 from stridewise.index import Index
 from stridewise.loops import terms
-from stridewise.loops.plan import Branch, Loop, Stage, Store, Sweep
+from stridewise.loops.plan import Branch, Loop, Node, Routine, Stage, Step, Store
 from stridewise.loops.sweeps import arrange
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Array, Source, Term
-
-Node: TypeAlias = Stage | Loop | Branch
 
 MOST_OVERLAP = 0.6  # beyond this share of repeated work, a trip through memory is cheaper
 
@@ -29,6 +27,8 @@ class _OpenSweep:
         self.writers = dict.fromkeys(first.writes, first)
 
     def admit(self, stage: Stage) -> bool:
+        if stage.turn is not None and any(other.turn is not None for other in self.stages):
+            return False
         inner = [access for access in stage.accesses if access.source in self.stages]
         per_row = stage.folds_row or (len(stage.spans) < self.rank and bool(inner))
         if len(stage.spans) + per_row != self.rank or (per_row and stage.is_update):
@@ -96,11 +96,11 @@ def _disjoint(a: Stage, b: Stage) -> bool:
 
 def schedule(
     nodes: Sequence[Node], results: Sequence[Array], target: Target
-) -> tuple[list[Sweep | Loop | Branch], list[Stage]]:
+) -> tuple[list[Step], list[Stage]]:
     """The steps, and the stages that had to be stored whole because a later sweep reads them."""
     groups = _grouped(nodes, results, target)
     spilled = _route_through_memory([group for group in groups if isinstance(group, _OpenSweep)])
-    steps: list[Sweep | Loop | Branch] = []
+    steps: list[Step] = []
     for group in groups:
         step = (
             arrange(group.stages, group.per_row, target) if isinstance(group, _OpenSweep) else group
@@ -112,17 +112,20 @@ def schedule(
 
 def _grouped(
     nodes: Sequence[Node], results: Sequence[Array], target: Target
-) -> list[_OpenSweep | Loop | Branch]:
+) -> list[_OpenSweep | Loop | Branch | Routine]:
     makers: dict[Source, list[Node]] = defaultdict(list)
     for node in nodes:
         for source in (*node.writes, node) if isinstance(node, Stage) else node.writes:
             makers[source].append(node)
     waits: dict[Node, set[Node]] = {}
-    pending = [node for array in results for node in makers[array]]
+    ordered = sorted((node for node in nodes if node.turn is not None), key=lambda n: n.turn or 0)
+    pending = [*ordered, *(node for array in results for node in makers[array])]
     while pending:
         if (node := pending.pop()) not in waits:
             waits[node] = {maker for source in node.reads for maker in makers[source]}
             pending += waits[node]
+    for earlier, later in itertools.pairwise(ordered):
+        waits[later].add(earlier)
     nodes = [node for node in nodes if node in waits]
     readers: dict[Source, list[Node]] = defaultdict(list)
     followers: dict[Node, list[Node]] = defaultdict(list)
@@ -153,7 +156,7 @@ def _grouped(
             reader not in done and reader is not node for base in bases for reader in readers[base]
         )
 
-    groups: list[_OpenSweep | Loop | Branch] = []
+    groups: list[_OpenSweep | Loop | Branch | Routine] = []
     while ready:
         first = min(ready, key=lambda node: (is_early(node), *_urgency(node)))
         take(first)

@@ -47,7 +47,7 @@ def make_stages(
     """All the stages of a graph, and for those that are not stored from the outset, their funcs."""
     short = ShortAxes(graph.unrolled)
     roots = [effect for effect in graph.effects if isinstance(effect, Stage)]
-    roots = [Stage(root.spans, root.body, root.store) for root in roots]
+    roots = [Stage(root.spans, root.body, root.store, root.turn) for root in roots]
     for array, term in graph.stored.items():
         if array.size:
             roots += fields_of(array, term, short.of_stored(term, array.shape))
@@ -91,9 +91,10 @@ class _Inliner:
 
     def _add(self, stage: Stage) -> None:
         self.stages.append(stage)
-        self._collect(
-            stage, stage.accesses, _Demand(stage.body.depth, stage.visits, not stage.is_update)
-        )
+        # An update may read what it overwrites, and one at data's addresses has no vectors.
+        store = stage.store
+        alone = store and (store.base or any(map(terms.is_data, (*store.index, store.guard))))
+        self._collect(stage, stage.accesses, _Demand(stage.body.depth, stage.visits, not alone))
 
     def _collect(self, stage: Stage, accesses: Iterable[terms.Access], around: _Demand) -> None:
         for access in accesses:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from stridewise.loops.plan import Branch, Loop, Plan, Sweep
+from stridewise.loops.plan import Branch, Loop, Plan, Routine, Sweep
 
 
 def sweeps_of(plan: Plan) -> Iterator[Sweep]:
     for step in plan.steps:
         if isinstance(step, Sweep):
             yield step
-        else:
+        elif not isinstance(step, Routine):
             inner = step.arms if isinstance(step, Branch) else [each.body for each in step.passes]
             yield from (sweep for part in inner for sweep in sweeps_of(part))
 

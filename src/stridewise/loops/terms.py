@@ -55,6 +55,13 @@ class Array(Source):
         self.data = data
 
 
+class Outside(Array):
+    """All of the process's memory, as a tile kernel writes to it. An index is an address."""
+
+    def __init__(self, dtype: DType) -> None:
+        super().__init__((ix.ADDRESSES,), dtype)
+
+
 class Func(Source):
     """A computed value whose fate is open: to be inlined or to become a stage."""
 
@@ -105,6 +112,13 @@ class Indexed(Term):
 class Read(Term):
     __slots__ = ()
     __match_args__ = ("detail", "exprs")
+
+
+class Load(Term):
+    """The element of outside memory at an address where a guard holds, and elsewhere zero."""
+
+    __slots__ = ()
+    __match_args__ = ("exprs",)
 
 
 class Apply(Term):
@@ -375,7 +389,7 @@ def operations(*roots: Term) -> int:
 def _own_cost(term: Term) -> int:
     if isinstance(term, Fold):
         return term.count.hi * operations(*term.children)
-    if isinstance(term, Read) and any(map(is_data, term.exprs)):
+    if isinstance(term, Read | Load) and any(map(is_data, term.exprs)):
         return _GATHER_COST
     return 0 if isinstance(term, Const) else _COSTS.get(term.detail, 1)
 
@@ -391,6 +405,8 @@ _GATHER_COST = 12
 _SLOW = (
     ops.exponential,
     ops.exponential_minus_one,
+    ops.exp2,
+    ops.log2,
     ops.log,
     ops.log_plus_one,
     ops.logistic,

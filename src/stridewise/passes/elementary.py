@@ -100,6 +100,17 @@ def exp(x: Formula) -> Formula:
     return (q + 1) * _two_to(n >> 1, x) * _two_to(n - (n >> 1), x)
 
 
+@expansion(ops.exp2)
+def exp2(x: Formula) -> Formula:
+    format = np.finfo(x.dtype)
+    lowest, highest = format.minexp - format.nmant - 2, format.maxexp + 1
+    x = x.where(x < lowest, lowest).where(x > highest, highest)
+    multiple, n = _nearest(x, 1)
+    series = [math.log(2) ** k / math.factorial(k) for k in _terms(x, 8, 14)]
+    power = (x - multiple).polynomial(series[1:]).fma(x - multiple, 1)
+    return power * _two_to(n >> 1, x) * _two_to(n - (n >> 1), x)
+
+
 @expansion(ops.exponential_minus_one)
 def expm1(x: Formula) -> Formula:
     n, q = _split_exponential(x, -40.0)
@@ -124,20 +135,32 @@ def rsqrt(x: Formula) -> Formula:
     return 1 / x.apply(ops.sqrt, x)
 
 
-@expansion(ops.log)
-def log(x: Formula) -> Formula:
-    """log(2^n * (1 + f)) = n * log(2) + 2 * atanh(f / (2 + f)), with 1 + f between √½ and √2."""
-    integer, places = signed(x.dtype), np.finfo(x.dtype).nmant
-    bits = x.bits_as(integer)
+def _logarithm(x: Formula, scale: Callable[[Formula, Formula, Formula], Formula]) -> Formula:
+    """log(2^n * (1 + f)) = n * log(2) + 2 * atanh(f / (2 + f)), with 1 + f between √½ and √2.
+
+    `scale` takes n, f, and what log(1 + f) falls short of f.
+    """
+    integer, format = signed(x.dtype), np.finfo(x.dtype)
+    subnormal, places = x < float(format.tiny), format.nmant
+    bits = x.where(subnormal, x * 2.0**places).bits_as(integer)
     n = bits - int(np.array(math.sqrt(0.5), x.dtype).view(integer)) >> places
     f = (bits - (n << places)).bits_as(x.dtype) - 1
     s, half_square, multiple = f / (f + 2), f * f * 0.5, n.to(I32).to(x.dtype)
-    series = (s * s).fma(
-        (s * s).polynomial([2 / (2 * k + 3) for k in _terms(x, 4, 10)]), half_square
-    )
-    high, low = LN2[x.dtype]
-    result = multiple.fma(high, f - (half_square - s.fma(series, multiple * low)))
+    series = (s * s).polynomial([2 / (2 * k + 3) for k in _terms(x, 4, 10)])
+    shortfall = half_square - s * (s * s).fma(series, half_square)
+    result = scale(multiple.where(subnormal, multiple - places), f, shortfall)
     return result.where(~(x < math.inf), x).where(x < 0, math.nan).where(x.equals(0), -math.inf)
+
+
+@expansion(ops.log)
+def log(x: Formula) -> Formula:
+    high, low = LN2[x.dtype]
+    return _logarithm(x, lambda n, f, shortfall: n.fma(high, f - n.fma(-low, shortfall)))
+
+
+@expansion(ops.log2)
+def log2(x: Formula) -> Formula:
+    return _logarithm(x, lambda n, f, shortfall: (f - shortfall).fma(1 / math.log(2), n))
 
 
 @expansion(ops.log_plus_one)

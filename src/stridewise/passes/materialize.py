@@ -24,8 +24,14 @@ class Materializer:
     def __init__(self, builder: Builder, leaf: Callable[[Atom], Value]) -> None:
         self._builder, self._leaf = builder, leaf
 
-    def integer(self, x: Expr) -> Value:
+    def address(self, x: Expr) -> Value:
+        """Like `integer`, for a sum that fits in 64 bits wherever it is used."""
         return self._builder.remember((self, "integer", x), lambda: self._sum(x))
+
+    def integer(self, x: Expr) -> Value:
+        if not x.within(*limits(I64)):
+            raise TooWideError(x)
+        return self.address(x)
 
     def condition(self, x: Expr) -> Value:
         return self._builder.remember((self, "condition", x), lambda: self._condition(x))
@@ -43,8 +49,6 @@ class Materializer:
 
     def _sum(self, x: Expr) -> Value:
         """Sums and products may wrap on the way: only the result has to fit."""
-        if not x.within(*limits(I64)):
-            raise TooWideError(x)
         if x.is_constant:
             return self._builder.constant(x.constant)
         remember = self._builder.remember
@@ -73,6 +77,8 @@ class Materializer:
             case ix.Condition():
                 mask = self.condition(atom.expr)
                 return b.convert(mask, I32 if mask.shape else I64)
+            case ix.Product(factors):
+                return self._apply(ops.multiply, I64, *map(self.integer, factors))
             case ix.Min(arms) | ix.Max(arms):
                 values = [self.integer(arm) for arm in arms]
                 kind = ops.minimum if isinstance(atom, ix.Min) else ops.maximum

@@ -41,12 +41,13 @@ def data_in(x: Expr) -> list[ix.Lookup]:
 class Recovery:
     """The analysis of one function. Call it with a value and an index to get that element.
 
-    With `model_wrapping`, arithmetic that overflows is stated exactly, as a remainder. Without,
-    its result is looked up, and every expression is safe to compute in 64 bits.
+    Arithmetic that overflows a type of up to `exact_bits` is stated exactly, as a remainder, and
+    any other is looked up. Below 64, every expression is safe to compute in 64 bits.
     """
 
-    def __init__(self, function: Block, *, model_wrapping: bool) -> None:
-        self._model_wrapping = model_wrapping
+    def __init__(self, function: Block, *, exact_bits: int) -> None:
+        self._exact_bits, self._unbounded = exact_bits, exact_bits >= 64
+        self.wraps = exact_bits > 0
         self._exprs: dict[Value, Expr] = {}
         self._constants: dict[Value, NDArray] = {}
         self._foldable: dict[Value, int] = {}  # by the place of its op in the program
@@ -87,7 +88,9 @@ class Recovery:
             if op.kind.elementwise and data_in(exact):
                 return _unexplained(result, exact.lo, exact.hi)
             return exact if result.dtype == BOOL else _without_tests_of_bits(exact)
-        modelled = self._model_wrapping and exact.names and not data_in(exact)
+        modelled = (
+            8 * result.dtype.itemsize <= self._exact_bits and exact.names and not data_in(exact)
+        )
         if modelled or exact.is_constant:
             return wrap(exact, result.dtype)
         return self._as_symbol(op, lo, hi)
@@ -131,13 +134,13 @@ class Recovery:
         return None
 
     def _is_usable(self, x: Expr) -> bool:
-        if self._model_wrapping:
+        if self._unbounded:
             return True
         return all(atom.lo >= -SAFE_RANGE and atom.hi <= SAFE_RANGE for atom in ix.atoms_in([x]))
 
     def _transfer(self, op: Op, exprs: list[Expr]) -> Expr | None:
         result = transfer(op.kind, op.operands[0].dtype, op.result.dtype, exprs)
-        if result is None or result.is_constant or self._model_wrapping:
+        if result is None or result.is_constant or self._unbounded:
             return result
         if self._is_usable(result) and all(
             x.within(-SAFE_RANGE, SAFE_RANGE) for x in (result, *exprs)

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import importlib.resources
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from stridewise.runtime import cache, machine
+from stridewise.runtime import native
+from stridewise.runtime.native import words
 
 TARGET = "stridewise"
 KEY_ATTRIBUTE = "kernel"
@@ -25,40 +25,27 @@ _ERROR_CREATE, _STATE_SET = 6, 13  # words of XLA_FFI_Api
 _NOT_FOUND = 5
 
 _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
-_descriptors: dict[str, int] = {}
 
 
 def load_kernel(key: str, make_llvm: Callable[[], str]) -> None:
-    """Make a kernel callable under this key, compiling it only if no process has before."""
+    """Make a kernel callable from XLA under this key."""
     _bridge()
-    if key not in _descriptors:
-        (_descriptors[key],) = machine.link(cache.cached_object(key, make_llvm), "descriptor")
-
-
-def _words(address: int) -> Any:
-    return ctypes.cast(address, ctypes.POINTER(ctypes.c_uint64))
+    native.load_kernel(key, make_llvm)
 
 
 def _call_api(frame: Any, slot: int, *fields: int) -> Any:
     record = (ctypes.c_uint64 * (2 + len(fields)))(16 + 8 * len(fields), 0, *fields)
-    return _Handler(_words(frame[_API])[slot])(ctypes.addressof(record))
+    return _Handler(words(frame[_API])[slot])(ctypes.addressof(record))
 
 
 class _Bridge:
     """XLA keeps pointers into this object, which therefore lives as long as the process."""
 
     def __init__(self) -> None:
-        source = importlib.resources.files(__package__).joinpath("handler.ll")
-        image = cache.cached_object(cache.key_of("handler"), source.read_text)
-        execute, forget, handshake, scheduler, self.state_type = machine.link(
-            image, "execute", "forget", "handshake", "scheduler", "state_type"
-        )
-        if hasattr(libc := ctypes.CDLL(None), "sched_getcpu"):
-            calls = libc.sched_getcpu, libc.sched_getaffinity, libc.sched_setaffinity
-            for slot, call in enumerate(calls):
-                _words(scheduler)[slot] = ctypes.cast(call, ctypes.c_void_p).value
+        names = "execute", "forget", "handshake", "state_type"
+        execute, forget, handshake, self.state_type = map(native.handler().__getitem__, names)
         self.instantiate = _Handler(self._instantiate)
-        _words(handshake)[0] = ctypes.cast(self.instantiate, ctypes.c_void_p).value
+        words(handshake)[0] = ctypes.cast(self.instantiate, ctypes.c_void_p).value
         self.type_info = (ctypes.c_uint64 * 3)(24, 0, forget)
         capsule: Any = jax.ffi.pycapsule
         state: Any = {
@@ -71,20 +58,22 @@ class _Bridge:
         )
 
     def _instantiate(self, address: int) -> Any:
-        frame = _words(address)
+        frame = words(address)
         if frame[_EXTENSION]:  # the handshake at registration; nothing else in the frame is valid
-            metadata, (major, minor) = _words(_words(frame[_EXTENSION])[3]), _API_VERSION
+            metadata, (major, minor) = words(words(frame[_EXTENSION])[3]), _API_VERSION
             metadata[1], metadata[2], metadata[3] = 24, 0, major | minor << 32
-            metadata[4], metadata[5] = 0, _words(self.state_type)[0]
+            metadata[4], metadata[5] = 0, words(self.state_type)[0]
             return None
-        text, length = _words(_words(frame[_ATTRIBUTES])[0])[:2]
+        text, length = words(words(frame[_ATTRIBUTES])[0])[:2]
         key = ctypes.string_at(text, length).decode(errors="replace")
-        if key not in _descriptors:
+        if key not in native.descriptors:
             message = ctypes.create_string_buffer(
                 f"stridewise: kernel {key} was not compiled in this process".encode()
             )
             return _call_api(frame, _ERROR_CREATE, ctypes.addressof(message), _NOT_FOUND)
-        return _call_api(frame, _STATE_SET, frame[_CONTEXT], 0, self.state_type, _descriptors[key])
+        return _call_api(
+            frame, _STATE_SET, frame[_CONTEXT], 0, self.state_type, native.descriptors[key]
+        )
 
 
 _bridge = functools.cache(_Bridge)

@@ -172,7 +172,7 @@ exit:
 }
 
 ; Marks the core that this thread is on, and says whether a member of the team had done so before.
-define internal i1 @core_is_taken(ptr %job) {
+define internal i1 @core_is_taken(ptr %cores) {
   %getcpu = load ptr, ptr @scheduler
   %known = icmp ne ptr %getcpu, null
   br i1 %known, label %mark, label %exit
@@ -183,7 +183,7 @@ mark:
   %word = and i64 %high, 15
   %low = and i64 %number, 63
   %bit = shl i64 1, %low
-  %at = getelementptr %Job, ptr %job, i32 0, i32 11, i64 %word
+  %at = getelementptr i64, ptr %cores, i64 %word
   %before = atomicrmw or ptr %at, i64 %bit monotonic
   %own = and i64 %before, %bit
   %taken = icmp ne i64 %own, 0
@@ -194,10 +194,10 @@ exit:
 
 ; Linux often wakes a thread on its waker's core, and takes tens of milliseconds to part the two.
 ; So a helper that finds its core taken moves to a free one, and gets its own affinity back.
-define internal void @spread(ptr %job) {
+define internal void @spread(ptr %cores) {
   %allowed = alloca %Cores
   %free = alloca %Cores
-  %crowded = call i1 @core_is_taken(ptr %job)
+  %crowded = call i1 @core_is_taken(ptr %cores)
   br i1 %crowded, label %ask, label %exit
 ask:
   %get = call ptr @word(ptr @scheduler, i64 1)
@@ -205,8 +205,7 @@ ask:
   %told = icmp eq i32 %status, 0
   br i1 %told, label %move, label %exit
 move:
-  %taken.at = getelementptr %Job, ptr %job, i32 0, i32 11
-  %taken = load volatile %Cores, ptr %taken.at, align 8
+  %taken = load volatile %Cores, ptr %cores, align 8
   %others = xor %Cores %taken, splat (i64 -1)
   %mine = load %Cores, ptr %allowed
   %wanted = and %Cores %mine, %others
@@ -214,7 +213,7 @@ move:
   %set = call ptr @word(ptr @scheduler, i64 2)
   call i32 %set(i32 0, i64 128, ptr %free)        ; refused if no core is free
   call i32 %set(i32 0, i64 128, ptr %allowed)
-  call i1 @core_is_taken(ptr %job)
+  call i1 @core_is_taken(ptr %cores)
   br label %exit
 exit:
   ret void
@@ -226,7 +225,8 @@ entry:
   %job = call ptr @word(ptr %helper, i64 0)
   %scratch = call ptr @word(ptr %helper, i64 1)
   %finished.at = getelementptr %Job, ptr %job, i32 0, i32 5
-  call void @spread(ptr %job)
+  %cores = getelementptr %Job, ptr %job, i32 0, i32 11
+  call void @spread(ptr %cores)
   br label %poll
 poll:
   %idle = phi i64 [0, %entry], [0, %poll], [%longer, %wait]
@@ -305,7 +305,8 @@ keep:
   store ptr %job, ptr %job.at
   %users = getelementptr %Job, ptr %job, i32 0, i32 4
   store i64 1, ptr %users
-  call i1 @core_is_taken(ptr %job)
+  %cores = getelementptr %Job, ptr %job, i32 0, i32 11
+  call i1 @core_is_taken(ptr %cores)
   br label %exit
 exit:
   ret void
@@ -463,4 +464,61 @@ dismiss:
   br label %exit
 exit:
   ret ptr null
+}
+
+; ---- Launches from Python. Each thread calls @join on one zeroed %Launch, and so they share ----
+; ---- out the tasks of a kernel that has one parallel op.                                    ----
+
+%Launch = type {i64, [16 x i64]}                 ; the next task; the cores that are in use
+
+define internal void @share(ptr %team, ptr %task, ptr %record, i64 %count, i64 %grain) {
+entry:
+  %launch = call ptr @word(ptr %team, i64 1)
+  %scratch = call ptr @word(ptr %team, i64 3)
+  br label %next
+next:
+  %n = atomicrmw add ptr %launch, i64 1 monotonic
+  %more = icmp ult i64 %n, %count
+  br i1 %more, label %run, label %exit
+run:
+  call void %task(ptr %record, i64 %n, ptr %scratch)
+  br label %next
+exit:
+  ret void
+}
+
+; %role is 0 for a thread that is alone, 1 for the one that called for help, and 2 for a helper.
+; Returns 1 if there was no memory for the kernel's scratch.
+define i32 @join(ptr %descriptor.at, ptr %words, ptr %launch, i32 %role) {
+entry:
+  %team = alloca %Team
+  %buffers = alloca [2 x ptr]
+  %cores = getelementptr %Launch, ptr %launch, i32 0, i32 1
+  switch i32 %role, label %allocate [i32 1, label %lead  i32 2, label %help]
+lead:
+  call i1 @core_is_taken(ptr %cores)
+  call i32 @sched_yield()
+  br label %allocate
+help:
+  call void @spread(ptr %cores)
+  br label %allocate
+allocate:
+  %descriptor = load %Descriptor, ptr %descriptor.at
+  %bytes = extractvalue %Descriptor %descriptor, 2
+  %arena = call ptr @take_arena(i64 %bytes)
+  %refused = icmp eq ptr %arena, null
+  br i1 %refused, label %exhausted, label %run
+exhausted:
+  ret i32 1
+run:
+  %scratch = call ptr @word(ptr %arena, i64 1)
+  %t1 = insertvalue %Team {ptr @share, ptr null, ptr null, ptr null, i64 0, i64 0}, ptr %launch, 1
+  %t2 = insertvalue %Team %t1, ptr %scratch, 3
+  store %Team %t2, ptr %team
+  %both = insertvalue [2 x ptr] zeroinitializer, ptr %words, 0
+  store [2 x ptr] %both, ptr %buffers
+  %kernel = extractvalue %Descriptor %descriptor, 0
+  call void %kernel(ptr %buffers, ptr null, ptr %team)
+  store atomic i64 0, ptr %arena release, align 8
+  ret i32 0
 }

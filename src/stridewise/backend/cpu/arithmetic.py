@@ -6,7 +6,19 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from stridewise.backend.cpu.writer import Function, element_type, lanes_type, type_of, uniform
-from stridewise.ir import BOOL, F32, FLOATS, SIGNED, DType, Op, OpKind, constant_of, limits, ops
+from stridewise.ir import (
+    BOOL,
+    F32,
+    FLOATS,
+    SIGNED,
+    DType,
+    Op,
+    OpKind,
+    Tile,
+    constant_of,
+    limits,
+    ops,
+)
 
 Emission: TypeAlias = Callable[
     [Function, Op], str | None
@@ -54,6 +66,17 @@ def _abs(f: Function, op: Op) -> str | None:
     return instruction("llvm.fabs", "llvm.abs, i1 false")(f, op)
 
 
+def _quotient_by_doubles(f: Function, tile: Tile, a: str, b: str) -> str:
+    """No processor divides vectors of integers, but a double holds this quotient well enough."""
+    sign, narrow, wide = (
+        "s" if tile.dtype in SIGNED else "u",
+        type_of(tile),
+        lanes_type("double", tile),
+    )
+    a, b = (f.let(f"{sign}itofp {narrow} {x} to {wide}") for x in (a, b))
+    return f.let(f"fpto{sign}i {wide} {f.let(f'fdiv {wide} {a}, {b}')} to {narrow}")
+
+
 def _division(floats: str, signed: str, unsigned: str) -> Emission:
     """As in XLA: x / 0 = -1, x % 0 = x, and the least integer over -1 is itself."""
 
@@ -71,7 +94,14 @@ def _division(floats: str, signed: str, unsigned: str) -> Emission:
             )
             unsafe = f.let(f"or {mask} {by_zero}, {overflows}")
         divisor = _select(f, op, unsafe, uniform(1, tile), f.names[b])
-        result = f.let(f"{_by_type(a.dtype, floats, signed, unsigned)} {f.typed(a)}, {divisor}")
+        if tile.shape and a.dtype.itemsize <= 4:
+            result = _quotient_by_doubles(f, tile, f.names[a], divisor)
+            if op.kind is ops.remainder:
+                result = f.let(
+                    f"sub {f.typed(a)}, {f.let(f'mul {type_of(tile)} {result}, {divisor}')}"
+                )
+        else:
+            result = f.let(f"{_by_type(a.dtype, floats, signed, unsigned)} {f.typed(a)}, {divisor}")
         return _select(
             f, op, by_zero, uniform(-1, tile) if op.kind is ops.divide else f.names[a], result
         )

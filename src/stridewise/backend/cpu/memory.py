@@ -18,6 +18,7 @@ from stridewise.backend.cpu.writer import (
 from stridewise.ir import BOOL, Op, OpKind, Tile, Value, ops
 
 _STREAM = importlib.resources.files(__package__).joinpath("stream.ll").read_text()
+_ORDERS = {"relaxed": "monotonic"}
 
 
 def _constant(f: Function, op: Op) -> str:
@@ -79,9 +80,52 @@ def _load(f: Function, op: Op) -> str:
 
 def _load_each(f: Function, op: Op) -> str:
     tile, type = op.result.tile, _stored_type(op.result.tile)
-    addresses = f"{lanes_type('ptr', tile)} align {tile.dtype.itemsize} {_address(f, *op.operands)}"
+    buffer, offsets, *mask = op.operands
+    addresses = (
+        f"{lanes_type('ptr', tile)} align {tile.dtype.itemsize} {_address(f, buffer, offsets)}"
+    )
     every = f"{lanes_type('i1', tile)} {uniform(1, Tile(tile.shape, BOOL))}"
-    return _loaded(f, tile, f.call(type, "llvm.masked.gather", addresses, every, f"{type} poison"))
+    return _loaded(
+        f,
+        tile,
+        f.call(
+            type,
+            "llvm.masked.gather",
+            addresses,
+            f.typed(mask[0]) if mask else every,
+            f"{type} zeroinitializer",
+        ),
+    )
+
+
+def _exchange(f: Function, op: Op) -> str:
+    buffer, offset, *operands = op.operands
+    address, order = f"ptr {_address(f, buffer, offset)}", _ORDERS.get(op["order"], op["order"])
+    values = ", ".join(map(f.typed, operands))
+    if op["op"] == "compare_exchange":
+        failing = "acquire" if "acq" in order else "monotonic"
+        both = f.let(f"cmpxchg {address}, {values} {order} {failing}")
+        return f.let(f"extractvalue {{{type_of(op.result.type)}, i1}} {both}, 0")
+    unsigned = op["op"] in ("max", "min") and op.result.dtype.kind == "u"
+    name = "xchg" if op["op"] == "exchange" else "u" * unsigned + op["op"]
+    return f.let(f"atomicrmw {name} {address}, {values} {order}")
+
+
+def _fence(f: Function, op: Op) -> None:
+    """Even a relaxed access must not be hoisted out of a loop that waits on it."""
+    f.do(f"fence {'acq_rel' if op['order'] == 'relaxed' else op['order']}")
+
+
+def _distance(f: Function, op: Op) -> str:
+    a, b = (f.let(f"ptrtoint {f.typed(buffer)} to i64") for buffer in op.operands)
+    return f.let(f"sub i64 {a}, {b}")
+
+
+def _print(f: Function, op: Op) -> None:
+    f.module.add("declare i32 @printf(ptr, ...)\ndeclare i32 @fflush(ptr)")
+    format = _global(f, op["format"].encode(errors="replace") + b"\0")
+    f.call("i32 (ptr, ...)", "printf", f"ptr {format}", *map(f.typed, op.operands))
+    f.call("i32", "fflush", "ptr null")
 
 
 def _store(f: Function, op: Op) -> None:
@@ -121,14 +165,17 @@ def _prefetch(f: Function, op: Op) -> None:
     f.do(f"call void @llvm.prefetch(ptr {_address(f, *op.operands)}, i32 0, i32 3, i32 1)")
 
 
-def _table(f: Function, op: Op) -> str:
-    name, data = f.fresh("@table"), op["value"].array.tobytes()
-    escaped = "\\" + data.hex("\\")
+def _global(f: Function, data: bytes) -> str:
+    name, escaped = f.fresh("@table"), "\\" + data.hex("\\")
     f.module.add(
         f'{name} = private constant [{len(data)} x i8] c"{escaped}", align {ops.CACHE_LINE}'
     )
-    f.literals.add(op.result)
     return name
+
+
+def _table(f: Function, op: Op) -> str:
+    f.literals.add(op.result)
+    return _global(f, op["value"].array.tobytes())
 
 
 EMISSIONS: dict[OpKind, Emission] = {
@@ -140,6 +187,11 @@ EMISSIONS: dict[OpKind, Emission] = {
     ops.load: _load,
     ops.load_each: _load_each,
     ops.store: _store,
+    ops.exchange: _exchange,
+    ops.fence: _fence,
+    ops.print_: _print,
+    ops.retype: lambda f, op: f.names[op.operands[0]],
+    ops.distance: _distance,
     ops.copy: _copy,
     ops.stream: _stream,
     ops.prefetch: _prefetch,

@@ -13,6 +13,7 @@ import numpy as np
 from stridewise.errors import VerificationError
 from stridewise.index import Shape
 from stridewise.ir.core import KINDS, Block, OpKind, require
+from stridewise.ir.ops.kernels import ATOMICS
 from stridewise.ir.types import INDEX, PREDICATE, U8, Buffer, DType, NDArray, Tile, Type
 
 CACHE_LINE = 64
@@ -35,12 +36,22 @@ def _infer_load(buffer: Buffer, offset: Type, *mask: Tile, shape: Shape) -> Tile
     return Tile(shape, buffer.dtype)
 
 
-def _load(buffer: NDArray, offset: Any, mask: Any = None, *, shape: Shape) -> Any:
+def _load(buffer: NDArray, offset: Any, *mask: Any, shape: Shape) -> Any:
+    return _load_each(buffer, _run(offset, shape), *mask)
+
+
+def _load_each(buffer: NDArray, offsets: Any, mask: Any = None) -> Any:
     if mask is None:
-        return buffer[_checked(buffer, _run(offset, shape))]
-    result = np.zeros(shape, buffer.dtype)
-    result[mask] = buffer[_checked(buffer, _run(offset, shape)[mask])]
+        return buffer[_checked(buffer, offsets)]
+    result = np.zeros(mask.shape, buffer.dtype)
+    result[mask] = buffer[_checked(buffer, offsets[mask])]
     return result
+
+
+def _exchange(buffer: NDArray, offset: Any, *operands: Any, op: str, order: str) -> Any:
+    old = buffer[_checked(buffer, offset)]
+    buffer[offset] = ATOMICS[op](old, *operands)
+    return old
 
 
 def _infer_store(buffer: Buffer, offset: Type, value: Tile) -> list[Type]:
@@ -89,13 +100,12 @@ def _effect(name: str, meaning: Any) -> OpKind:
 
 # Consecutive elements. Lanes that the optional mask turns off are not read, and give zero.
 load = OpKind("load", _infer_load, _load, pure=False)
-# One element for each of a vector of offsets.
+# One element for each of a vector of offsets, with the same optional mask.
 load_each = OpKind(
-    "load_each",
-    lambda buffer, offsets: Tile(offsets.shape, buffer.dtype),
-    lambda buffer, offsets: buffer[_checked(buffer, offsets)],
-    pure=False,
+    "load_each", lambda buffer, at, *mask: Tile(at.shape, buffer.dtype), _load_each, pure=False
 )
+# exchange(buffer, offset, *operands) is an atomic on one integer, and gives the old one.
+exchange = OpKind("exchange", lambda buffer, at, new, *_, op, order: new, _exchange, pure=False)
 store = OpKind("store", _infer_store, _store, pure=False)
 prefetch = _effect("prefetch", lambda buffer, offset: [])
 # copy(to, at, source, start, count). The two runs are the same or do not overlap.
@@ -106,6 +116,12 @@ copy = _effect("copy", _copy)
 stream = _effect("stream", _copy)
 
 carve = OpKind("carve", lambda memory, offset, dtype, size: Buffer(dtype), _carve)
+# All of a buffer of bytes, as elements of another type.
+retype = OpKind(
+    "retype", lambda memory, dtype: Buffer(dtype), lambda memory, dtype: memory.view(dtype)
+)
+# How many bytes after the second buffer the first one starts.
+distance = OpKind("distance", lambda a, b: INDEX, lambda a, b: a.ctypes.data - b.ctypes.data)
 local = OpKind("local", lambda size, dtype: Buffer(dtype), fresh, pure=False)
 table = OpKind(
     "table", lambda value: Buffer(value.type.dtype), lambda value: value.array.reshape(-1)

@@ -57,7 +57,7 @@ def is_indexer(op: Op) -> bool:
 
 
 def decide(function: Block, wanted: Callable[[Op], bool] = lambda _: True) -> list[Decision]:
-    recovery = Recovery(function, model_wrapping=True)
+    recovery = Recovery(function, exact_bits=64)
     return [_decide(op, recovery) for op in function.walk() if is_indexer(op) and wanted(op)]
 
 

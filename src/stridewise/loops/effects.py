@@ -1,0 +1,98 @@
+"""The ops of tile kernels, in a graph: accesses to outside memory, and routines."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from stridewise import index as ix
+from stridewise.index import Expr, Shape
+from stridewise.ir import I64, Op, OpKind, ops
+from stridewise.loops import terms
+from stridewise.loops.graph import Graph
+from stridewise.loops.plan import Routine, Stage, Store, spans_of
+from stridewise.loops.terms import Array, Load, Outside, Slot, Term
+from stridewise.passes.accesses import Effects, view_of
+
+
+def _place(graph: Graph, op: Op) -> tuple[Expr, Expr]:
+    """The address of the element at each position, and the condition that it is touched."""
+    mask, (base, *sizes) = op.operands[2], view_of(op).operands
+    here, rank = ix.position(mask.shape), len(sizes) // 2
+    index = [graph.integer(i, here) for i in op.operands[len(op.operands) - rank :]]
+    numbers = [graph.integer(size, ()) for size in sizes]
+    address = graph.integer(base, ()) + ix.total(
+        (ix.offset(i, s), 1) for i, s in zip(index, numbers[rank:], strict=True)
+    )
+    inside = [ix.inside(i, 0, n) for i, n in zip(index, numbers, strict=False) if op["checked"]]
+    return address, ix.all_of((graph.integer(mask, here), *inside))
+
+
+def _squeezed(shape: Shape) -> tuple[Shape, ix.Index]:
+    """A shape without its axes of one element, and the old position in terms of the new."""
+    extents = tuple(extent for extent in shape if extent > 1)
+    return extents, ix.reshaped(ix.position(extents), extents, shape)
+
+
+def _load(graph: Graph, op: Op, effects: Effects) -> None:
+    """What no block writes may be read at any time, and so inside the loops that use it."""
+    result, padding = op.results[0], graph.term(op.operands[3])
+    address, guard = _place(graph, op)
+    term: Term = Load.make(result.dtype, None, exprs=(address, guard))
+    if padding is not terms.constant(0, result.dtype):
+        term = terms.choice(guard, term, padding)
+    if effects.written.isdisjoint(view_of(op)["arrays"]):
+        graph.values[result] = graph.define(term, result.shape)
+        return
+    extents, at = _squeezed(result.shape)
+    store = Store(graph.bind([result])[0], at)
+    graph.effects.append(Stage(spans_of(extents), terms.at(term, at), store, len(graph.effects)))
+
+
+def _store(graph: Graph, op: Op, _: Effects) -> None:
+    tile = op.operands[3]
+    extents, at = _squeezed(tile.shape)
+    address, guard = ix.compose(_place(graph, op), at)
+    store, body = (
+        Store(Outside(tile.dtype), (address,), guard=guard),
+        terms.at(graph.term(tile), at),
+    )
+    graph.effects.append(Stage(spans_of(extents), body, store, len(graph.effects)))
+
+
+def _atomic(graph: Graph, op: Op, effects: Effects) -> None:
+    """A negative address marks a lane that is off."""
+    shape, (address, guard) = op.results[0].shape, _place(graph, op)
+    marked = terms.choice(guard, terms.indexed(address, I64), terms.constant(-1, I64))
+    operands = op.operands[3 : len(op.operands) - len(view_of(op).operands) // 2]
+    inputs = [graph.array(term, shape) for term in (marked, *map(graph.term, operands))]
+    olds = graph.bind(op.results[:1]) if effects.synchronizes else []
+    graph.effects.append(Routine(op.kind, op.attributes, inputs, olds, len(graph.effects)))
+
+
+def _routine(graph: Graph, op: Op, _: Effects) -> None:
+    inputs = [graph.array(graph.term(x), x.shape) for x in op.operands]
+    turn = None if op.pure else len(graph.effects)
+    graph.effects.append(Routine(op.kind, op.attributes, inputs, graph.bind(op.results), turn))
+
+
+def _scan(graph: Graph, op: Op, _: Effects) -> None:
+    """Its arrays have three axes, of which the middle one is scanned."""
+    shape, axis = op.operands[0].shape, op["axis"]
+    flat = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    inputs = [graph.array(graph.term(x), shape) for x in op.operands]
+    slots = [Slot.make(x.dtype, k) for k, x in enumerate(2 * op.operands)]
+    attributes = {"shape": flat, "combined": graph.combine(op.regions[0], slots)}
+    outputs: list[Array] = graph.bind(op.results)
+    graph.effects.append(Routine(op.kind, attributes, inputs, outputs))
+
+
+DEFINITIONS: dict[OpKind, Callable[[Graph, Op, Effects], None]] = {
+    ops.load_at: _load,
+    ops.store_at: _store,
+    ops.atomic: _atomic,
+    ops.scan: _scan,
+    **dict.fromkeys((ops.mma, ops.fence, ops.print_), _routine),
+    # Effects keep the program's order, which is one that the tokens allow.
+    **dict.fromkeys((ops.token, ops.join, ops.tensor_view), lambda *_: None),
+}

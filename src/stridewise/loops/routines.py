@@ -1,0 +1,124 @@
+"""Loops for the ops that are not a function of each position: `mma`, `scan` and atomics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stridewise import index as ix
+from stridewise.index import Expr
+from stridewise.ir import INDEX, Literal, Value, is_integral, ops
+from stridewise.loops.atomics import Atomics
+from stridewise.loops.frame import Frame
+from stridewise.loops.lanes import Lanes
+from stridewise.loops.plan import Routine
+from stridewise.loops.target import Target
+
+ROWS_OF_TOTALS = 6  # of two vectors each, for 16 registers of 32 bytes
+
+
+class RoutineEmitter:
+    def __init__(self, frame: Frame, target: Target) -> None:
+        self.frame, self.b, self.target = frame, frame.builder, target
+        self.atomics = Atomics(frame)
+
+    def emit(self, routine: Routine, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        if routine.kind is ops.mma:
+            self._mma(routine, *inputs, *outputs)
+        elif routine.kind is ops.scan:
+            self._scan(routine, inputs, outputs)
+        elif routine.kind is ops.atomic:
+            self.atomics.emit(routine, inputs, outputs)
+        else:
+            numbers = (self._load(buffer, ix.ZERO, 1) for buffer in inputs)
+            self.b.emit(routine.kind, *numbers, **routine.attributes)
+
+    def _load(self, buffer: Value, at: Expr, width: int) -> Value:
+        shape = (width,) if width > 1 else ()
+        return self.b(ops.load, buffer, self.frame.scalars.integer(at), shape=shape)
+
+    def _store(self, buffer: Value, at: Expr, value: Value) -> None:
+        self.b.emit(ops.store, buffer, self.frame.scalars.integer(at), value)
+
+    def _mma(self, routine: Routine, left: Value, right: Value, total: Value, out: Value) -> None:
+        """A block of totals stays in registers while all of its products are added."""
+        b, frame, result = self.b, self.frame, routine.writes[0]
+        (rows, depth), columns = routine.inputs[0].shape[-2:], result.shape[-1]
+        width = min(columns & -columns, 2 * self.target.vector_bytes // result.dtype.itemsize)
+        height = ROWS_OF_TOTALS * max(1, self.target.vector_bytes // 32)
+
+        def added(factor: Value, vector: Value, before: Value) -> Value:
+            factor = b.splat(factor, vector.shape)
+            if is_integral(vector.dtype):
+                return b(ops.add, b(ops.multiply, factor, vector), before)
+            return b(ops.multiply_add, factor, vector, before)
+
+        def block(batch: Expr, first: Expr, count: int, column: Expr) -> None:
+            own = [batch * rows + first + k for k in range(count)]
+            totals = [self._load(total, row * columns + column, width) for row in own]
+            with b.region([INDEX, *(value.type for value in totals)]) as body:
+                k = frame.bind(body.arguments[0], 0, depth - 1)
+                vector = self._load(right, (batch * depth + k) * columns + column, width)
+                factors = (self._load(left, row * depth + k, 1) for row in own)
+                pairs = zip(factors, body.arguments[1:], strict=True)
+                body.results = [added(factor, vector, before) for factor, before in pairs]
+            bounds = b.constant(0), b.constant(depth)
+            finals = b.emit(ops.for_, *bounds, *totals, step=1, regions=[body])
+            for row, value in zip(own, finals, strict=True):
+                self._store(out, row * columns + column, value)
+
+        whole = rows - rows % height
+        with (
+            frame.loop(ix.ZERO, ix.const(result.size // (rows * columns))) as batch,
+            frame.loop(ix.ZERO, ix.const(columns), width) as column,
+        ):
+            if whole:
+                with frame.loop(ix.ZERO, ix.const(whole), height) as first:
+                    block(batch, first, height, column)
+            if whole < rows:
+                block(batch, ix.const(whole), rows - whole, column)
+
+    def _scan(self, routine: Routine, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+        """A vector holds several steps of a short row, or part of one step of a long one."""
+        b, frame, (outer, length, inner) = self.b, self.frame, routine.attributes["shape"]
+        most = self.target.vector_bytes // max(
+            4, *(array.dtype.itemsize for array in routine.inputs)
+        )
+        across = min(most, inner & -inner)
+        steps = min(most // across, length & -length) if across == inner else 1
+        width, lanes = across * steps, Lanes(frame, "", ix.ZERO, 1, self.target.vector_bytes)
+
+        def combine(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
+            return lanes.combine(routine.attributes["combined"], *earlier, *later)
+
+        def scanned(at: Expr) -> list[Value]:
+            values, reach = [self._load(buffer, at, width) for buffer in inputs], across
+            while reach < width:
+                back = tuple(lane - reach * (lane >= reach) for lane in range(width))
+                totals = combine([b(ops.shuffle, x, lanes=back) for x in values], values)
+                reached = b(ops.constant, value=Literal(np.arange(width) >= reach))
+                values = [
+                    b(ops.select, reached, *pair) for pair in zip(totals, values, strict=True)
+                ]
+                reach *= 2
+            return values
+
+        def finish(at: Expr, values: Sequence[Value]) -> list[Value]:
+            """Store them, and give their last step in every lane."""
+            for buffer, value in zip(outputs, values, strict=True):
+                self._store(buffer, at, value)
+            last = tuple(width - across + lane % across for lane in range(width))
+            return [b(ops.shuffle, x, lanes=last) if steps > 1 else x for x in values]
+
+        with (
+            frame.loop(ix.ZERO, ix.const(outer)) as row,
+            frame.loop(ix.ZERO, ix.const(inner), across) as column,
+        ):
+            start = row * length * inner + column
+            carries = finish(start, scanned(start))
+            with b.region([INDEX, *(carry.type for carry in carries)]) as body:
+                at = start + frame.bind(body.arguments[0], 0, length) * inner
+                body.results = finish(at, combine(body.arguments[1:], scanned(at)))
+            bounds = b.constant(steps), b.constant(length)
+            b.emit(ops.for_, *bounds, *carries, step=steps, regions=[body])
