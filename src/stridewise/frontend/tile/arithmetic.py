@@ -1,0 +1,408 @@
+"""The elementwise functions of the language. On loose constants they are Python's own."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from stridewise.frontend.tile import dtypes
+from stridewise.frontend.tile.conversions import (
+    apply,
+    as_tile,
+    broadcast,
+    check_float_hints,
+    common_dtype,
+    common_shape,
+    convert,
+    dtype_of,
+    like,
+    shape_of,
+    unify,
+)
+from stridewise.frontend.tile.dtypes import DType
+from stridewise.frontend.tile.errors import TileTypeError, TileValueError
+from stridewise.frontend.tile.values import Tile, describe, expect, is_loose, plain
+from stridewise.ir import OpKind, ops
+
+
+def _fold(python: Callable[..., Any], *constants: Any) -> Any:
+    try:
+        result = python(*constants)
+    except (ArithmeticError, TypeError, ValueError) as error:
+        kind = TileTypeError if isinstance(error, TypeError) else TileValueError
+        raise kind(f"Invalid arithmetic on the constants {constants}: {error}") from None
+    if isinstance(result, complex):
+        raise TileValueError(f"Arithmetic on the constants {constants} gives a complex number")
+    return result
+
+
+def unrestricted(dtype: DType) -> DType:
+    if dtype.restricted:
+        raise TileTypeError(f"{dtype} is a non-arithmetic dtype. Cast it with astype() first")
+    return dtype
+
+
+def _numeric(x: Any, y: Any) -> DType:
+    if (dtype := unrestricted(common_dtype(x, y))) is dtypes.bool_:
+        raise TileTypeError("Binary arithmetic does not support bool. Cast one side with astype()")
+    return dtype
+
+
+def _floating(dtype: DType) -> DType:
+    return dtype if unrestricted(dtype).is_float else dtypes.float32
+
+
+def _binary(python: Callable[..., Any], build: OpKind | Callable[..., Tile], x: Any, y: Any) -> Any:
+    if is_loose(x) and is_loose(y):
+        return _fold(python, x, y)
+    a, b = unify(x, y, dtype=_numeric(x, y))
+    if a.dtype.is_integer and a.literal is not None and b.literal is not None:
+        exact = _fold(python, plain(a), plain(b))
+        if a.dtype.is_signed and not dtypes.fits(exact, a.dtype):
+            raise TileValueError(f"Signed overflow: {exact} is out of range of {a.dtype}")
+    return apply(build, a, b) if isinstance(build, OpKind) else build(a, b)
+
+
+def add(x: Any, y: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
+    """x + y."""
+    check_float_hints(rounding_mode, flush_to_zero)
+    return _binary(operator.add, ops.add, x, y)
+
+
+def sub(x: Any, y: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
+    """x - y."""
+    check_float_hints(rounding_mode, flush_to_zero)
+    return _binary(operator.sub, ops.subtract, x, y)
+
+
+def mul(x: Any, y: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
+    """x * y."""
+    check_float_hints(rounding_mode, flush_to_zero)
+    return _binary(operator.mul, ops.multiply, x, y)
+
+
+def truediv(x: Any, y: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
+    """x / y. Integers give float32."""
+    check_float_hints(rounding_mode, flush_to_zero)
+    if is_loose(x) and is_loose(y):
+        return _fold(operator.truediv, x, y)
+    return apply(ops.divide, *unify(x, y, dtype=_floating(_numeric(x, y))))
+
+
+def _signs_differ(rest: Tile, divisor: Tile) -> Tile:
+    """Whether a truncating division with this remainder was rounded upwards."""
+    zero = like(0, rest)
+    negative = apply(ops.less, rest, zero)
+    differ = apply(ops.xor, negative, apply(ops.less, divisor, zero))
+    return apply(ops.and_, apply(ops.not_equal, rest, zero), differ)
+
+
+def _floor_divide(a: Tile, b: Tile) -> Tile:
+    quotient = apply(ops.divide, a, b)
+    if a.dtype.is_float:
+        return apply(ops.floor, quotient)
+    if not a.dtype.is_signed:
+        return quotient
+    lower = apply(ops.subtract, quotient, like(1, a))
+    return apply(ops.select, _signs_differ(apply(ops.remainder, a, b), b), lower, quotient)
+
+
+def _modulo(a: Tile, b: Tile) -> Tile:
+    rest = apply(ops.remainder, a, b)
+    if a.dtype.is_integer and not a.dtype.is_signed:
+        return rest
+    return apply(ops.select, _signs_differ(rest, b), apply(ops.add, rest, b), rest)
+
+
+def _ceiling_divide(a: Tile, b: Tile) -> Tile:
+    if a.dtype.is_float:
+        raise TileTypeError(f"cdiv() takes integers, not {a.dtype}")
+    quotient, rest, zero = apply(ops.divide, a, b), apply(ops.remainder, a, b), like(0, a)
+    short = apply(ops.not_equal, rest, zero)
+    if a.dtype.is_signed:
+        alike = apply(ops.equal, apply(ops.less, rest, zero), apply(ops.less, b, zero))
+        short = apply(ops.and_, short, alike)
+    return apply(ops.select, short, apply(ops.add, quotient, like(1, a)), quotient)
+
+
+def floordiv(x: Any, y: Any, /) -> Any:
+    """x // y, rounded down."""
+    return _binary(operator.floordiv, _floor_divide, x, y)
+
+
+def mod(x: Any, y: Any, /) -> Any:
+    """x % y, with the sign of y."""
+    return _binary(operator.mod, _modulo, x, y)
+
+
+def divmod_(x: Any, y: Any, /) -> tuple[Any, Any]:
+    """(x // y, x % y)."""
+    return floordiv(x, y), mod(x, y)
+
+
+def cdiv(x: Any, y: Any, /) -> Any:
+    """x / y, rounded up. It works on the host too."""
+    if hasattr(x, "__neg__") and not isinstance(x, Tile) and not isinstance(y, Tile):
+        return _fold(lambda a, b: -(-a // b), x, y)
+    return _binary(lambda a, b: -(-a // b), _ceiling_divide, x, y)
+
+
+def pow_(x: Any, y: Any, /) -> Any:
+    """x ** y. At run time, one of them must be a float."""
+    if is_loose(x) and is_loose(y):
+        if type(x) is int and abs(x) > 1 and type(y) is int and y > 1 << 16:
+            raise TileValueError(f"The constant {x} ** {y} is out of range of any dtype")
+        return _fold(operator.pow, x, y)
+    a, b = unify(x, y, dtype=_numeric(x, y))
+    if not a.dtype.is_float:
+        if a.literal is not None and b.literal is not None and 0 <= plain(b) <= a.dtype.bitwidth:
+            return _binary(operator.pow, ops.power, a, b)
+        raise TileTypeError(f"pow() is not defined on {a.dtype}. Cast one side to a float")
+    if is_loose(plain(y)) and plain(y) in (1, 2):
+        return a if plain(y) == 1 else apply(ops.multiply, a, a)
+    return apply(ops.power, a, b)
+
+
+def atan2(x1: Any, x2: Any, /) -> Any:
+    """The angle of the point (x2, x1)."""
+    return apply(ops.atan2, *unify(x1, x2, dtype=_floating(_numeric(x1, x2))))
+
+
+def extreme(a: Tile, b: Tile, *, greatest: bool, propagate_nan: bool) -> Tile:
+    if propagate_nan or not a.dtype.is_float:
+        return apply(ops.maximum if greatest else ops.minimum, a, b)
+    wins = apply(ops.less, b, a) if greatest else apply(ops.less, a, b)
+    return apply(ops.select, apply(ops.or_, wins, apply(ops.not_equal, b, b)), a, b)
+
+
+def _extreme(pick: Callable[..., Any], x: Any, y: Any, propagate_nan: Any) -> Any:
+    propagate = expect(propagate_nan, bool, "propagate_nan")
+    if is_loose(x) and is_loose(y):
+        if x != x or y != y:
+            return math.nan if propagate else x if y != y else y
+        return pick(x, y)
+    a, b = unify(x, y, dtype=_numeric(x, y))
+    return extreme(a, b, greatest=pick is max, propagate_nan=propagate)
+
+
+def maximum(x: Any, y: Any, /, *, flush_to_zero: Any = False, propagate_nan: Any = False) -> Any:
+    """The greater of x and y. A NaN loses unless `propagate_nan`."""
+    check_float_hints(None, flush_to_zero)
+    return _extreme(max, x, y, propagate_nan)
+
+
+def minimum(x: Any, y: Any, /, *, flush_to_zero: Any = False, propagate_nan: Any = False) -> Any:
+    """The lesser of x and y. A NaN loses unless `propagate_nan`."""
+    check_float_hints(None, flush_to_zero)
+    return _extreme(min, x, y, propagate_nan)
+
+
+def _named(name: str, summary: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = summary
+    return function
+
+
+def _wrapping(name: str, kind: OpKind) -> Callable[..., Any]:
+    def function(x: Any, y: Any, /) -> Tile:
+        typed = {operand.dtype for operand in (x, y) if isinstance(operand, Tile)}
+        if len(typed) != 1 or not (dtype := typed.pop()).is_integer or float in map(type, (x, y)):
+            raise TileTypeError(
+                f"{name}() needs one concrete integer dtype, not {describe(x)} and {describe(y)}"
+            )
+        return apply(kind, *unify(x, y, dtype=dtype))
+
+    return _named(name, f"Integer {kind.name}, modulo 2 ** bitwidth.", function)
+
+
+wrapping_add = _wrapping("wrapping_add", ops.add)
+wrapping_sub = _wrapping("wrapping_sub", ops.subtract)
+wrapping_mul = _wrapping("wrapping_mul", ops.multiply)
+
+
+def _bitwise(name: str, python: Callable[..., Any], kind: OpKind) -> Callable[..., Any]:
+    def function(x: Any, y: Any, /) -> Any:
+        if is_loose(x) and is_loose(y):
+            return _fold(python, x, y)
+        if dtype_of(x).is_float or dtype_of(y).is_float:
+            raise TileTypeError("Bitwise operations require integers or booleans, not floats")
+        if isinstance(x, Tile) and isinstance(y, Tile) and x.dtype is not y.dtype:
+            raise TileTypeError(
+                f"Bitwise operands must have one dtype, not {x.dtype} and {y.dtype}"
+            )
+        return apply(kind, *unify(x, y))
+
+    return _named(name, f"Bitwise {kind.name} of integers or booleans of one dtype.", function)
+
+
+bitwise_and = _bitwise("bitwise_and", operator.and_, ops.and_)
+bitwise_or = _bitwise("bitwise_or", operator.or_, ops.or_)
+bitwise_xor = _bitwise("bitwise_xor", operator.xor, ops.xor)
+
+
+def _shift(python: Callable[..., Any], signed: OpKind, unsigned: OpKind, x: Any, y: Any) -> Any:
+    if is_loose(x) and is_loose(y):
+        if y > 1 << 16:
+            raise TileValueError(f"The shift by {y} is out of range of any dtype")
+        return _fold(python, x, y)
+    if dtype_of(x).is_float or dtype_of(y).is_float:
+        raise TileTypeError(f"Shifts require integers, not {describe(x)} and {describe(y)}")
+    a, b = unify(x, y, dtype=_numeric(x, y))
+    return apply(signed if a.dtype.is_signed else unsigned, a, b)
+
+
+def bitwise_lshift(x: Any, y: Any, /) -> Any:
+    """x << y."""
+    return _shift(operator.lshift, ops.shift_left, ops.shift_left, x, y)
+
+
+def bitwise_rshift(x: Any, y: Any, /) -> Any:
+    """x >> y, which keeps the sign of a signed integer."""
+    return _shift(operator.rshift, ops.shift_right_arithmetic, ops.shift_right_logical, x, y)
+
+
+def bitwise_not(x: Any, /) -> Any:
+    """~x. On booleans it is the logical negation."""
+    if dtype_of(x).is_float:
+        raise TileTypeError(f"Bitwise operations require integers or booleans, not {describe(x)}")
+    if isinstance(x, int):
+        return not x if isinstance(x, bool) else ~x
+    return apply(ops.not_, x)
+
+
+def _comparison(
+    name: str, python: Callable[..., Any], kind: OpKind, *, swapped: bool = False
+) -> Callable[..., Any]:
+    def function(x: Any, y: Any, /) -> Any:
+        if is_loose(x) and is_loose(y):
+            return python(x, y)
+        a, b = unify(x, y, dtype=unrestricted(common_dtype(x, y)))
+        return apply(kind, b, a) if swapped else apply(kind, a, b)
+
+    return _named(name, f"The comparison `{name}`, element by element.", function)
+
+
+equal = _comparison("equal", operator.eq, ops.equal)
+not_equal = _comparison("not_equal", operator.ne, ops.not_equal)
+less = _comparison("less", operator.lt, ops.less)
+less_equal = _comparison("less_equal", operator.le, ops.less_equal)
+greater = _comparison("greater", operator.gt, ops.less, swapped=True)
+greater_equal = _comparison("greater_equal", operator.ge, ops.less_equal, swapped=True)
+
+
+def where(cond: Any, x: Any, y: Any, /) -> Tile:
+    """x where `cond` is not zero, and y elsewhere."""
+    dtype, shape = common_dtype(x, y), common_shape(*map(shape_of, (cond, x, y)))
+    operands = convert(cond, dtypes.bool_), convert(x, dtype), convert(y, dtype)
+    return apply(ops.select, *(broadcast(tile, shape) for tile in operands), result=dtype)
+
+
+def widen_bool(x: Any) -> Tile:
+    """An operand for arithmetic, in which booleans count as int32."""
+    return convert(x, dtypes.int32) if unrestricted(dtype_of(x)) is dtypes.bool_ else as_tile(x)
+
+
+def negative(x: Any, /) -> Any:
+    """-x."""
+    if is_loose(x):
+        return -x
+    tile = widen_bool(x)
+    if tile.literal is not None and tile.dtype.is_signed:
+        return sub(0, tile)  # which refuses to overflow
+    return apply(ops.negate, tile)
+
+
+def abs_(x: Any, /) -> Any:
+    """|x|."""
+    if is_loose(x):
+        return abs(x)
+    tile = widen_bool(x)
+    return apply(ops.abs_, tile) if tile.dtype.is_float or tile.dtype.is_signed else tile
+
+
+def _float_only(name: str, x: Any) -> Tile:
+    if not unrestricted(dtype_of(x)).is_float:
+        raise TileTypeError(f"{name}() takes floats, not {describe(x)}")
+    return as_tile(x)
+
+
+def floor(x: Any, /) -> Any:
+    """The greatest whole float that is at most x."""
+    return _fold(math.floor, x) if is_loose(x) else apply(ops.floor, _float_only("floor", x))
+
+
+def ceil(x: Any, /) -> Any:
+    """The least whole float that is at least x."""
+    return _fold(math.ceil, x) if is_loose(x) else apply(ops.ceil, _float_only("ceil", x))
+
+
+def isnan(x: Any, /) -> Any:
+    """Whether x is not a number."""
+    return x != x if is_loose(x) else apply(ops.not_equal, *[_float_only("isnan", x)] * 2)
+
+
+def _real(kind: OpKind, x: Any, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
+    check_float_hints(rounding_mode, flush_to_zero)
+    if is_loose(x):
+        return plain(apply(kind, convert(x, dtypes.float64)))
+    return apply(kind, convert(x, _floating(dtype_of(x))))
+
+
+def exp(x: Any, /, *, rounding_mode: Any = None) -> Any:
+    """e ** x."""
+    return _real(ops.exponential, x, rounding_mode)
+
+
+def exp2(x: Any, /, *, flush_to_zero: Any = False) -> Any:
+    """2 ** x."""
+    return _real(ops.exp2, x, None, flush_to_zero)
+
+
+def sqrt(x: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
+    """The square root."""
+    return _real(ops.sqrt, x, rounding_mode, flush_to_zero)
+
+
+def rsqrt(x: Any, /, *, flush_to_zero: Any = False) -> Any:
+    """1 / sqrt(x)."""
+    return _real(ops.rsqrt, x, None, flush_to_zero)
+
+
+def tanh(x: Any, /, *, rounding_mode: Any = None) -> Any:
+    """The hyperbolic tangent."""
+    return _real(ops.tanh, x, rounding_mode)
+
+
+log = _named("log", "The natural logarithm.", lambda x, /: _real(ops.log, x))
+log2 = _named("log2", "The logarithm to base 2.", lambda x, /: _real(ops.log2, x))
+sin = _named("sin", "The sine.", lambda x, /: _real(ops.sine, x))
+cos = _named("cos", "The cosine.", lambda x, /: _real(ops.cosine, x))
+tan = _named("tan", "The tangent.", lambda x, /: _real(ops.tan, x))
+
+
+def _hyperbolic(x: Any, formula: Callable[[Tile, Tile], Tile]) -> Any:
+    """`formula` takes x and e ** |x| / 2, which is squared from its root lest it overflow early."""
+    dtype = dtypes.float64 if is_loose(x) else _floating(dtype_of(x))
+    wide = convert(x, dtypes.promote(dtype, dtypes.float32))
+    root = exp(abs(wide) * 0.5)
+    result = convert(formula(wide, root * 0.5 * root), dtype)
+    return plain(result) if is_loose(x) else result
+
+
+def cosh(x: Any, /) -> Any:
+    """The hyperbolic cosine."""
+    return _hyperbolic(x, lambda _, half: half + 0.25 / half)
+
+
+def sinh(x: Any, /) -> Any:
+    """The hyperbolic sine."""
+
+    def formula(x: Tile, half: Tile) -> Tile:
+        # Near zero the two exponentials cancel, so e ** x - 1 is computed directly.
+        small, large = apply(ops.exponential_minus_one, x), half - 0.25 / half
+        near_zero = 0.5 * (small + small / (small + 1))
+        return where(abs(x) < 1, near_zero, where(x < 0, -large, large))
+
+    return _hyperbolic(x, formula)

@@ -1,0 +1,89 @@
+"""What goes wrong in a kernel, under cuTile's names, with the calls that led there."""
+
+from __future__ import annotations
+
+import linecache
+from typing import NamedTuple
+
+from stridewise.errors import Error
+
+MOST_CALLS_SHOWN = 12
+
+
+class Location(NamedTuple):
+    """A stretch of one line of source. Columns count bytes, as the parser does."""
+
+    filename: str
+    function: str
+    line: int
+    start: int
+    stop: int | None
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.filename, self.line).rstrip()
+        before, within = (
+            len(text.encode()[part].decode(errors="ignore"))
+            for part in (slice(self.start), slice(self.start, self.stop))
+        )
+        marks = " " * (before - len(text) + len(text.lstrip())) + "^" * within
+        title = f'  "{self.filename}", line {self.line}, in {self.function}:'
+        return f"{title}\n    {text.lstrip()}\n    {marks}"
+
+
+class TileError(Error):
+    """A kernel cannot be compiled. `calls` runs from the kernel to the place of the fault."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+        self.calls: tuple[Location, ...] = ()
+
+    def __str__(self) -> str:
+        calls, half = list(map(str, self.calls)), MOST_CALLS_SHOWN // 2
+        if len(calls) > MOST_CALLS_SHOWN:
+            calls[half:-half] = [f"  ... {len(calls) - 2 * half} more calls ..."]
+        return "\n".join((self.message, *calls))
+
+
+class TileSyntaxError(TileError):
+    """The kernel uses a part of Python that the tile language lacks."""
+
+
+class TileTypeError(TileError):
+    """A shape, a dtype or a kind of value is wrong, or a constant is needed."""
+
+
+class TileValueError(TileError):
+    """A constant is out of range."""
+
+
+class TileRecursionError(TileError):
+    """Inlining does not come to an end."""
+
+
+class TileStaticAssertionError(TileError):
+    """A `static_assert` or an `ensure_constant` fails."""
+
+
+class TileStaticEvalError(TileError):
+    """An expression cannot be evaluated at compile time."""
+
+
+class StaticException(TileStaticEvalError):
+    """Python code raised an exception at compile time, which is this one's cause."""
+
+
+class TileUnsupportedFeatureError(TileError):
+    """The kernel needs something that only a GPU has."""
+
+
+class TileInternalError(TileError):
+    """The fault is the compiler's."""
+
+
+class TileCompilerExecutionError(TileInternalError):
+    """Never raised, as no external compiler runs. It exists for code that catches it."""
+
+
+class TileCompilerTimeoutError(TileInternalError):
+    """Never raised, as no external compiler runs. It exists for code that catches it."""

@@ -1,0 +1,208 @@
+"""Run-time loops: which variables they carry, and how `break` and `return` end them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from stridewise import ir
+from stridewise.frontend.tile import dtypes
+from stridewise.frontend.tile.arithmetic import equal, maximum, where
+from stridewise.frontend.tile.branches import Exit, Flow, Variables, anything, choose, title, usable
+from stridewise.frontend.tile.conversions import apply, as_tile, convert, dtype_of
+from stridewise.frontend.tile.emitter import current
+from stridewise.frontend.tile.errors import TileTypeError
+from stridewise.frontend.tile.joins import (
+    Unusable,
+    are_equal,
+    defined_in,
+    have_one_type,
+    is_run_time,
+    leaves,
+    mismatch,
+    rebuild,
+)
+from stridewise.frontend.tile.values import Aliases, Range, Specialized, Tile, is_number, plain
+from stridewise.ir import Value, ops
+
+
+class _Carries:
+    """The variables that a loop assigns, of which those that are set before it are carried."""
+
+    def __init__(self, variables: Variables, assigned: Collection[str]) -> None:
+        self.outer, self.assigned = variables, assigned
+        # For each carried variable, its leaves at the loop's head. None marks a carried leaf.
+        self.heads = {
+            name: [None if is_number(x) and not isinstance(x, Specialized) else [x] for x in parts]
+            for name, value in variables.items()
+            if name in assigned and not isinstance(value, Unusable)
+            for parts in [leaves(value)]
+        }
+
+    def values(self, variables: Variables) -> list[Value]:
+        return [
+            as_tile(leaf).value
+            for name, heads in self.heads.items()
+            for head, leaf in zip(heads, leaves(variables[name]), strict=True)
+            if head is None
+        ]
+
+    def variables(self, values: Collection[Value]) -> Variables:
+        """All variables, given the values of the carries."""
+        variables, remaining = dict(self.outer), iter(values)
+        for name in self.assigned:
+            variables[name] = Unusable(
+                f"Undefined variable {title(name)}: only a loop sets it, which may not have run"
+            )
+        for name, heads in self.heads.items():
+            pairs = zip(heads, leaves(self.outer[name]), strict=True)
+            new = [head[0] if head else Tile.of(next(remaining), dtype_of(x)) for head, x in pairs]
+            variables[name] = rebuild(self.outer[name], iter(new))
+        return variables
+
+    def widen(self, variables: Variables) -> bool:
+        """Make the head admit these variables too. Says whether that changed it."""
+        changed = False
+        for name, heads in self.heads.items():
+            if not have_one_type(self.outer[name], usable(variables[name])):
+                raise TileTypeError(mismatch(title(name), self.outer[name], variables[name]))
+            for k, (head, leaf) in enumerate(zip(heads, leaves(variables[name]), strict=True)):
+                if head and isinstance(leaf, Aliases) and not leaf <= head[0]:
+                    heads[k], changed = [Aliases(leaf | head[0])], True
+                elif head and is_number(leaf) and not are_equal(leaf, head[0]):
+                    heads[k], changed = None, True
+        return changed
+
+
+class _Loop:
+    """A loop's body, traced. It takes an i64 counter, then the carries."""
+
+    def __init__(
+        self,
+        carries: _Carries,
+        trace: Callable[[Variables, Tile], Flow],
+        *,
+        endless: bool = False,
+    ) -> None:
+        """An `endless` loop has no test, so what follows it sees the variables at its breaks."""
+        b, self.carries, self.endless = current(), carries, endless
+        while True:  # again only if an array at the end of the body differs from that at its head
+            self.initial = carries.values(carries.outer)
+            with b.region([ir.INDEX, *(value.type for value in self.initial)]) as self.body:
+                counter, *arguments = self.body.arguments
+                flow = trace(carries.variables(arguments), Tile.of(counter))
+                self.stops = {*flow.exits} & {Exit.BREAK, Exit.RETURN}
+                self.taken = flow.taken
+                if not endless:
+                    flow = flow.redirected(Exit.BREAK, Exit.CONTINUE, renumber=False)
+                self.flow, again = flow, flow.exits.get(Exit.CONTINUE)
+                if again is None or not carries.widen(again):
+                    self.body.results = arguments if again is None else carries.values(again)
+                    return
+
+    def carry_out(self, tile: Tile) -> int:
+        """Add a carry that starts as anything and ends as `tile`. Gives its position."""
+        if tile.value not in self.body.results:
+            self.add_carry(anything(tile), tile.value)
+        return self.body.results.index(tile.value)
+
+    def add_carry(self, initial: Value, following: Value) -> None:
+        self.initial.append(initial)
+        self.body.arguments.append(Value(initial.type))
+        self.body.results.append(following)
+
+    def emit_for(self, trips: Value) -> Flow:
+        b = current()
+        results = b.control(
+            ops.for_, b.constant(0), trips, *self.initial, step=1, regions=[self.body]
+        )
+        return Flow({Exit.END: self.carries.variables(results)})
+
+    def emit_while(self, test: Callable[[Variables, Tile], Any]) -> Flow:
+        b, inner = current(), defined_in(self.body)
+        escaping = {k: v for k, v in self.flow.exits.items() if k is not Exit.CONTINUE}
+        positions = {
+            leaf.value: self.carry_out(leaf)
+            for variables in escaping.values()
+            for value in variables.values()
+            for leaf in leaves(value)
+            if is_run_time(leaf) and leaf.value in inner
+        }
+        with b.inside(self.body):
+            taken = as_tile(self.taken).value
+            following = b(ops.add, self.body.arguments[0], b.constant(1))
+        self.add_carry(as_tile(int(Exit.CONTINUE)).value, taken)
+        self.initial.insert(0, b.constant(0))
+        self.body.results.insert(0, following)
+
+        with b.region(value.type for value in self.initial) as head:
+            counter, *arguments = head.arguments
+            running = equal(Tile.of(arguments[-1]), int(Exit.CONTINUE)) if self.stops else True
+            variables = self.carries.variables(arguments)
+            holds = choose(running, lambda: test(variables, Tile.of(counter)), lambda: False)
+            head.results = [as_tile(holds).value]
+        _, *results = b.control(ops.while_, *self.initial, regions=[head, self.body])
+
+        def outside(leaf: Any) -> Any:
+            if is_run_time(leaf) and leaf.value in positions:
+                return Tile.of(results[positions[leaf.value]], leaf.dtype)
+            return leaf
+
+        exits = {
+            Exit.END if exit is Exit.BREAK else exit: {
+                name: rebuild(x, map(outside, leaves(x))) for name, x in variables.items()
+            }
+            for exit, variables in escaping.items()
+        }
+        if not self.endless or not exits:
+            exits[Exit.END] = self.carries.variables(results)
+        returned = equal(Tile.of(results[-1]), int(Exit.RETURN))
+        return Flow(exits, where(returned, int(Exit.RETURN), int(Exit.END)))
+
+
+def _trips(span: Range) -> Tile:
+    start, stop, step = (convert(x, dtypes.int64) for x in (span.start, span.stop, span.step))
+    distance = stop if start.literal is not None and plain(start) == 0 else stop - start
+    if step.literal is not None and plain(step) == 1:
+        return distance
+    # A step that is not positive at run time makes no trips, rather than endless ones.
+    trips = apply(ops.divide, maximum(distance, 0) + (step - 1), step)
+    return trips if step.literal is not None else where(step > 0, trips, 0)
+
+
+def for_loop(
+    span: Range,
+    variables: Variables,
+    assigned: Collection[str],
+    body: Callable[[Variables, Tile], Flow],
+) -> Flow:
+    """`body` takes the variables and the member of the range, and ends with CONTINUE."""
+    trips = _trips(span)
+
+    def trace(variables: Variables, counter: Tile) -> Flow:
+        member = convert(counter, span.start.dtype)
+        if span.step.literal is None or plain(span.step) != 1:
+            member *= span.step
+        if span.start.literal is None or plain(span.start) != 0:
+            member += span.start
+        return body(variables, member)
+
+    loop = _Loop(_Carries(variables, assigned), trace)
+    if loop.stops:
+        return loop.emit_while(lambda _, counter: counter < trips)
+    return loop.emit_for(trips.value)
+
+
+def while_loop(
+    test: Callable[[Variables], Tile | bool],
+    variables: Variables,
+    assigned: Collection[str],
+    body: Callable[[Variables], Flow],
+) -> Flow:
+    carries = _Carries(variables, assigned)
+    with current().region(value.type for value in carries.values(variables)) as trial:
+        holds = test(carries.variables(trial.arguments))
+    if holds is False:
+        return Flow({Exit.END: variables})
+    loop = _Loop(carries, lambda variables, _: body(variables), endless=holds is True)
+    return loop.emit_while(lambda variables, _: test(variables))

@@ -1,0 +1,335 @@
+"""Reductions, scans and matrix products."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stridewise import ir
+from stridewise.frontend.tile import dtypes
+from stridewise.frontend.tile.arithmetic import add, extreme, mul, where, widen_bool
+from stridewise.frontend.tile.conversions import (
+    as_tile,
+    broadcast,
+    check_float_hints,
+    common_dtype,
+    common_shape,
+    convert,
+    convert_implicitly,
+    reshaped,
+)
+from stridewise.frontend.tile.dtypes import DType
+from stridewise.frontend.tile.emitter import current
+from stridewise.frontend.tile.errors import TileSyntaxError, TileTypeError
+from stridewise.frontend.tile.joins import prune
+from stridewise.frontend.tile.shapes import reshape, zeros
+from stridewise.frontend.tile.values import (
+    Tile,
+    as_tuple,
+    axis_of,
+    describe,
+    expect,
+    is_loose,
+    plain,
+)
+from stridewise.index import Shape
+from stridewise.ir import ops
+
+# The dtypes of the accumulators that each dtype of factors may have, the widest last.
+ACCUMULATORS = {
+    dtypes.float8_e4m3fn: (dtypes.float16, dtypes.float32),
+    dtypes.float8_e5m2: (dtypes.float16, dtypes.float32),
+    dtypes.float16: (dtypes.float16, dtypes.float32),
+    dtypes.bfloat16: (dtypes.float32,),
+    dtypes.tfloat32: (dtypes.float32,),
+    dtypes.float32: (dtypes.float32,),
+    dtypes.float64: (dtypes.float64,),
+    dtypes.int8: (dtypes.int32,),
+    dtypes.uint8: (dtypes.int32,),
+}
+
+
+def _combiner(tiles: Sequence[Tile], combine: Callable[..., Any]) -> ir.Block:
+    """The region in which `combine` makes one element of each tile out of two."""
+    b, kinds = current(), [tile.dtype for tile in tiles]
+    if b.in_combiner:
+        raise TileSyntaxError("A reduction or a scan cannot be nested in another's function")
+    with b.region(2 * [ir.Tile((), dtype.storage) for dtype in kinds]) as region:
+        b.in_combiner = True
+        try:
+            results = as_tuple(combine(*map(Tile.of, region.arguments, 2 * kinds)))
+        finally:
+            b.in_combiner = False
+        if len(results) != len(tiles):
+            raise TileTypeError(f"func must return {len(tiles)} values, not {describe(results)}")
+        for result, dtype in zip(results, kinds, strict=True):
+            element = convert_implicitly(result, dtype, "The result of func")
+            if element.type.size != 1:
+                raise TileTypeError(f"func must return scalars, not {describe(element)}")
+            region.results.append(reshaped(element, ()).value)
+    prune(region)
+    if not all(op.kind.elementwise or op.kind is ops.constant for op in region.ops):
+        raise TileSyntaxError(
+            "The function of a reduction or a scan may only compute with scalars: "
+            "it cannot hold loops, tiles, printing or accesses to memory"
+        )
+    return region
+
+
+def _reduce(
+    tiles: Sequence[Tile],
+    axes: Shape,
+    combine: Callable[..., Any],
+    identities: Sequence[Any],
+    keepdims: Any,
+) -> list[Tile]:
+    region, old = _combiner(tiles, combine), tiles[0].shape
+    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(old))
+    if not expect(keepdims, bool, "keepdims"):
+        shape = tuple(extent for axis, extent in enumerate(old) if axis not in axes)
+    if all(old[axis] == 1 for axis in axes):
+        return [reshaped(tile, shape) for tile in tiles]
+    initials = [convert(x, tile.dtype) for x, tile in zip(identities, tiles, strict=True)]
+    operands = [tile.value for tile in (*tiles, *initials)]
+    totals = current().emit(ops.reduce, *operands, axes=axes, regions=[region])
+    return [reshaped(Tile.of(x, t.dtype), shape) for x, t in zip(totals, tiles, strict=True)]
+
+
+def _axes(axis: Any, rank: int) -> Shape:
+    axes = range(rank) if axis is None else [axis_of(member, rank) for member in as_tuple(axis)]
+    if len(set(axes)) != len(axes):
+        raise TileTypeError(f"Repeated reduction axis in {plain(axis)}")
+    return tuple(sorted(axes))
+
+
+def _total(x: Any, axis: Any, combine: Callable[..., Any], identity: int, keepdims: Any) -> Tile:
+    tile = widen_bool(x)
+    (total,) = _reduce([_summable(tile)], _axes(axis, tile.ndim), combine, [identity], keepdims)
+    return convert(total, tile.dtype)
+
+
+def _summable(tile: Tile) -> Tile:
+    """A GPU adds 16-bit floats in a tree. Added in a row they would stall, so they are widened."""
+    return (
+        convert(tile, dtypes.promote(tile.dtype, dtypes.float32)) if tile.dtype.is_float else tile
+    )
+
+
+def sum_(
+    x: Any,
+    /,
+    axis: Any = None,
+    *,
+    keepdims: Any = False,
+    rounding_mode: Any = None,
+    flush_to_zero: Any = False,
+) -> Tile:
+    """The sum along some axes, or all, in the dtype of x."""
+    check_float_hints(rounding_mode, flush_to_zero)
+    return _total(x, axis, add, 0, keepdims)
+
+
+def prod(
+    x: Any,
+    /,
+    axis: Any = None,
+    *,
+    keepdims: Any = False,
+    rounding_mode: Any = None,
+    flush_to_zero: Any = False,
+) -> Tile:
+    """The product along some axes, or all, in the dtype of x."""
+    check_float_hints(rounding_mode, flush_to_zero)
+    return _total(x, axis, mul, 1, keepdims)
+
+
+def _loser(dtype: DType, greatest: bool, propagate_nan: bool) -> float:
+    """The element that any other beats."""
+    if not dtype.is_float:
+        return ir.limits(dtype.storage)[not greatest]
+    return (-math.inf if greatest else math.inf) if propagate_nan else math.nan
+
+
+def _extreme(x: Any, axis: Any, keepdims: Any, propagate_nan: Any, *, greatest: bool) -> Tile:
+    tile, propagate = widen_bool(x), expect(propagate_nan, bool, "propagate_nan")
+    combine = functools.partial(extreme, greatest=greatest, propagate_nan=propagate)
+    identity = _loser(tile.dtype, greatest, propagate)
+    return _reduce([tile], _axes(axis, tile.ndim), combine, [identity], keepdims)[0]
+
+
+def max_(
+    x: Any,
+    /,
+    axis: Any = None,
+    *,
+    keepdims: Any = False,
+    flush_to_zero: Any = False,
+    propagate_nan: Any = False,
+) -> Tile:
+    """The greatest element along some axes, or all. NaNs are skipped unless `propagate_nan`."""
+    check_float_hints(None, flush_to_zero)
+    return _extreme(x, axis, keepdims, propagate_nan, greatest=True)
+
+
+def min_(
+    x: Any,
+    /,
+    axis: Any = None,
+    *,
+    keepdims: Any = False,
+    flush_to_zero: Any = False,
+    propagate_nan: Any = False,
+) -> Tile:
+    """The least element along some axes, or all. NaNs are skipped unless `propagate_nan`."""
+    check_float_hints(None, flush_to_zero)
+    return _extreme(x, axis, keepdims, propagate_nan, greatest=False)
+
+
+def _position(x: Any, axis: Any, keepdims: Any, propagate_nan: Any, *, greatest: bool) -> Tile:
+    tile, propagate = widen_bool(x), expect(propagate_nan, bool, "propagate_nan")
+    if axis is None:
+        flat = _position(reshape(tile, (-1,)), 0, False, propagate, greatest=greatest)
+        return reshaped(flat, (1,) * tile.ndim) if expect(keepdims, bool, "keepdims") else flat
+
+    def combine(a: Tile, i: Tile, b: Tile, j: Tile) -> tuple[Tile, Tile]:
+        better, tie = a > b if greatest else a < b, a == b
+        if a.dtype.is_float:
+            a_nan, b_nan = a != a, b != b
+            better |= a_nan & ~b_nan if propagate else b_nan & ~a_nan
+            tie |= a_nan & b_nan
+        first = better | (tie & (i < j))
+        return where(first, a, b), where(first, i, j)
+
+    axis = axis_of(axis, tile.ndim)
+    places = Tile.of(current()(ops.iota, shape=tile.shape, dtype=ir.I32, axis=axis))
+    identities = _loser(tile.dtype, greatest, propagate), ir.limits(ir.I32)[1]
+    return _reduce([tile, places], (axis,), combine, identities, keepdims)[1]
+
+
+def argmax(
+    x: Any, /, axis: Any = None, *, keepdims: Any = False, propagate_nan: Any = False
+) -> Any:
+    """The index of the first greatest element along an axis, or in the flattened tile."""
+    return _position(x, axis, keepdims, propagate_nan, greatest=True)
+
+
+def argmin(
+    x: Any, /, axis: Any = None, *, keepdims: Any = False, propagate_nan: Any = False
+) -> Any:
+    """The index of the first least element along an axis, or in the flattened tile."""
+    return _position(x, axis, keepdims, propagate_nan, greatest=False)
+
+
+def _operands(x: Any, identity: Any) -> tuple[list[Tile], tuple[Any, ...]]:
+    """The tiles of a custom reduction or scan, with one shape, and their identities."""
+    tiles, identities = list(map(as_tile, as_tuple(x))), plain(as_tuple(identity))
+    if not tiles or len(identities) != len(tiles) or not all(map(is_loose, identities)):
+        raise TileTypeError(
+            f"Expected one constant identity for each of {len(tiles)} tiles, "
+            f"not {describe(identity)}"
+        )
+    shape = common_shape(*(tile.shape for tile in tiles))
+    return [broadcast(tile, shape) for tile in tiles], identities
+
+
+def reduce(x: Any, /, axis: Any, func: Any, identity: Any, *, keepdims: Any = False) -> Any:
+    """Combine a tile's elements, or those of a tuple of tiles, along an axis with `func`."""
+    tiles, identities = _operands(x, identity)
+    totals = _reduce(tiles, (axis_of(axis, tiles[0].ndim),), func, identities, keepdims)
+    return tuple(totals) if isinstance(x, tuple) else totals[0]
+
+
+def _scan(tiles: list[Tile], axis: Any, combine: Callable[..., Any], reverse: Any) -> list[Tile]:
+    b, axis = current(), axis_of(axis, tiles[0].ndim)
+    backwards = expect(reverse, bool, "reverse")
+
+    def turned(value: ir.Value) -> ir.Value:
+        return b(ops.reverse, value, axes=(axis,)) if backwards else value
+
+    region = _combiner(tiles, combine)
+    results = b.emit(ops.scan, *(turned(tile.value) for tile in tiles), axis=axis, regions=[region])
+    return [Tile.of(turned(x), tile.dtype) for x, tile in zip(results, tiles, strict=True)]
+
+
+def scan(x: Any, /, axis: Any, func: Any, identity: Any, *, reverse: Any = False) -> Any:
+    """Like `reduce`, but every inclusive prefix is kept."""
+    results = _scan(_operands(x, identity)[0], axis, func, reverse)
+    return tuple(results) if isinstance(x, tuple) else results[0]
+
+
+def _running(x: Any, axis: Any, combine: Callable[..., Any], reverse: Any) -> Tile:
+    tile = widen_bool(x)
+    return convert(_scan([_summable(tile)], axis, combine, reverse)[0], tile.dtype)
+
+
+def cumsum(
+    x: Any,
+    /,
+    axis: Any = 0,
+    *,
+    reverse: Any = False,
+    rounding_mode: Any = None,
+    flush_to_zero: Any = False,
+) -> Tile:
+    """The inclusive running sums along an axis."""
+    check_float_hints(rounding_mode, flush_to_zero)
+    return _running(x, axis, add, reverse)
+
+
+def cumprod(
+    x: Any,
+    /,
+    axis: Any = 0,
+    *,
+    reverse: Any = False,
+    rounding_mode: Any = None,
+    flush_to_zero: Any = False,
+) -> Tile:
+    """The inclusive running products along an axis."""
+    check_float_hints(rounding_mode, flush_to_zero)
+    return _running(x, axis, mul, reverse)
+
+
+def _product_shape(x: Tile, y: Tile) -> Shape:
+    if x.shape[-1] != y.shape[-2]:
+        raise TileTypeError(f"Incompatible shapes for a matrix product: {x.shape} and {y.shape}")
+    return (*common_shape(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
+
+
+def _accumulators(dtype: DType) -> tuple[DType, ...]:
+    if dtype not in ACCUMULATORS:
+        raise TileTypeError(f"Unsupported input dtype {dtype} for a matrix product")
+    return ACCUMULATORS[dtype]
+
+
+def mma(x: Any, y: Any, /, acc: Any, *, use_fast_acc: Any = False) -> Tile:
+    """x @ y + acc, in the dtype of acc."""
+    expect(use_fast_acc, bool, "use_fast_acc")
+    x, y, acc = as_tile(x), as_tile(y), as_tile(acc)
+    if min(x.ndim, y.ndim) < 2:
+        raise TileTypeError(f"mma() takes tiles that are at least 2-D, not {x.shape} and {y.shape}")
+    if acc.shape != (shape := _product_shape(x, y)):
+        raise TileTypeError(f"Expected acc to have the shape {shape}, not {acc.shape}")
+    if x.dtype is not y.dtype and {x.dtype, y.dtype} != {dtypes.int8, dtypes.uint8}:
+        raise TileTypeError(f"x and y must have the same dtype, not {x.dtype} and {y.dtype}")
+    if acc.dtype not in (allowed := _accumulators(x.dtype)):
+        listed = " or ".join(map(str, allowed))
+        raise TileTypeError(f"Unsupported acc dtype {acc.dtype}: {x.dtype} accumulates in {listed}")
+    factors = [convert(t, dtypes.float32) if t.dtype in dtypes.FLOAT8 else t for t in (x, y)]
+    values = [broadcast(t, (*shape[:-2], *t.shape[-2:])).value for t in factors]
+    return Tile.of(current()(ops.mma, *values, acc.value), acc.dtype)
+
+
+def matmul(x: Any, y: Any, /) -> Tile:
+    """x @ y, in their common dtype. A 1-D operand is a row on the left, a column on the right."""
+    dtype = common_dtype(x, y)
+    x, y = convert(x, dtype), convert(y, dtype)
+    if not x.shape or not y.shape:
+        raise TileTypeError(f"matmul() takes no scalars, but has {describe(x)} and {describe(y)}")
+    left = reshaped(x, (1, *x.shape)) if x.ndim == 1 else x
+    right = reshaped(y, (*y.shape, 1)) if y.ndim == 1 else y
+    *batch, rows, columns = shape = _product_shape(left, right)
+    product = convert(mma(left, right, zeros(shape, _accumulators(dtype)[-1])), dtype)
+    return reshaped(product, (*batch, *[rows] * (x.ndim > 1), *[columns] * (y.ndim > 1)))

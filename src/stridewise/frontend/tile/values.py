@@ -1,0 +1,377 @@
+"""What a kernel's variables hold while it is compiled.
+
+A loose constant is a Python `bool`, `int` or `float`. Every other number is a `Tile`, with no axes
+if it is a scalar. Arrays and their views are records of such tiles.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import importlib
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from stridewise import ir
+from stridewise.frontend.tile import dtypes
+from stridewise.frontend.tile.declarations import PaddingMode
+from stridewise.frontend.tile.dtypes import DType
+from stridewise.frontend.tile.emitter import current
+from stridewise.frontend.tile.errors import TileTypeError
+from stridewise.index import Shape
+
+
+class Method:
+    """A function of a sibling module as a method. Those modules import this one, so it is lazy."""
+
+    def __init__(self, module: str, name: str = "", *, reflected: bool = False) -> None:
+        self.module, self.name, self.reflected = module, name, reflected
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = self.name or name
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        function: Callable[..., Any]
+        function = getattr(importlib.import_module(f"{__package__}.{self.module}"), self.name)
+        if instance is None:
+            return function
+        if self.reflected:
+            return lambda other: function(other, instance)
+        return types.MethodType(function, instance)
+
+
+def _operator(name: str) -> tuple[Method, Method]:
+    return Method("arithmetic", name), Method("arithmetic", name, reflected=True)
+
+
+class Tile:
+    """An immutable array whose shape is known at compile time.
+
+    A scalar may be a typed constant: then `literal` holds it, and it belongs to no region.
+    """
+
+    __slots__ = ("_value", "dtype", "literal", "shape")
+
+    def __init__(self, dtype: DType, shape: Shape = (), literal: ir.NDArray | None = None) -> None:
+        self.dtype, self.shape, self.literal = dtype, shape, literal
+
+    @classmethod
+    def of(cls, value: ir.Value, dtype: DType | None = None) -> Tile:
+        tile = cls(dtype or dtypes.FROM_NUMPY[value.dtype], value.shape)
+        tile.value = value
+        return tile
+
+    @property
+    def value(self) -> ir.Value:
+        if self.literal is None:
+            return self._value
+        return current().constant(self.literal, self.dtype.storage)
+
+    @value.setter
+    def value(self, value: ir.Value) -> None:
+        self._value = value
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def type(self) -> ir.Tile:
+        return ir.Tile(self.shape, self.dtype.storage)
+
+    def __repr__(self) -> str:
+        return f"<tile[{self.dtype}, {self.shape}]>"
+
+    def __bool__(self) -> bool:
+        if self.literal is None:
+            raise TileTypeError(f"The truth of {describe(self)} is not known at compile time")
+        return bool(plain(self))
+
+    def __index__(self) -> int:
+        return constant_integer(self, "an index")
+
+    __hash__ = object.__hash__
+    __iter__ = None
+    __array_ufunc__ = None
+    __getitem__ = Method("shapes", "subscript")
+    astype = Method("shapes", "astype_method")
+    extract = Method("shapes")
+    insert = Method("shapes")
+    item = Method("shapes")
+    permute = Method("shapes")
+    reshape = Method("shapes")
+    transpose = Method("shapes")
+
+    # The interpreter needs no operators; they are for the Python code in a `static_eval`.
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("sub")
+    __mul__, __rmul__ = _operator("mul")
+    __truediv__, __rtruediv__ = _operator("truediv")
+    __floordiv__, __rfloordiv__ = _operator("floordiv")
+    __mod__, __rmod__ = _operator("mod")
+    __divmod__, __rdivmod__ = _operator("divmod_")
+    __pow__, __rpow__ = _operator("pow_")
+    __and__, __rand__ = _operator("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor")
+    __lshift__, __rlshift__ = _operator("bitwise_lshift")
+    __rshift__, __rrshift__ = _operator("bitwise_rshift")
+    __lt__, __gt__ = _operator("less")
+    __le__, __ge__ = _operator("less_equal")
+    __eq__ = Method("arithmetic", "equal")
+    __ne__ = Method("arithmetic", "not_equal")
+    __neg__ = Method("arithmetic", "negative")
+    __abs__ = Method("arithmetic", "abs_")
+    __invert__ = Method("arithmetic", "bitwise_not")
+    __matmul__ = Method("reductions", "matmul")
+
+
+class Specialized(Tile):
+    """An extent or a stride that the signature fixes. Loops keep it constant if they can."""
+
+    __slots__ = ()
+
+
+class Aliases(frozenset[int]):
+    """The numbers of the kernel's arrays that a view may be part of."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Array:
+    """Strided memory. Its address and strides count elements."""
+
+    dtype: DType
+    address: Tile
+    shape: tuple[Tile, ...]
+    strides: tuple[Tile, ...]
+    aliases: Aliases
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<array[{self.dtype}, ({', '.join('?' * self.ndim)})]>"
+
+    slice = Method("views", "slice_array")
+    tiled_view = Method("views")
+    get_raw_memory = Method("views")
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayList:
+    """Arrays like `model`, whose run-time numbers fill one row of `table` each."""
+
+    table: Array
+    model: Array
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How an array is cut. Tile axis k runs along array axis `order[k]`."""
+
+    shape: Shape
+    steps: Shape
+    order: Shape
+    padding: PaddingMode = PaddingMode.UNDETERMINED
+
+
+@dataclass(frozen=True, eq=False)
+class TiledView:
+    """An array, cut into tiles of one shape."""
+
+    array: Array
+    tiling: Tiling
+
+    @property
+    def dtype(self) -> DType:
+        return self.array.dtype
+
+    @property
+    def tile_shape(self) -> Shape:
+        return self.tiling.shape
+
+    @property
+    def traversal_steps(self) -> Shape:
+        return self.tiling.steps
+
+    num_tiles = Method("views", "count_tiles")
+    load = Method("views", "load_from_view")
+    store = Method("views", "store_to_view")
+    atomic_store_add = Method("atomics")
+    atomic_store_max = Method("atomics")
+    atomic_store_min = Method("atomics")
+    atomic_store_and = Method("atomics")
+    atomic_store_or = Method("atomics")
+    atomic_store_xor = Method("atomics")
+
+
+@dataclass(frozen=True, eq=False)
+class RawArrayMemory:
+    """All that lies between the first and the last element of an array, as one row."""
+
+    row: Array
+
+    @property
+    def dtype(self) -> DType:
+        return self.row.dtype
+
+    load_offset = Method("views")
+    store_offset = Method("views")
+    atomic_cas_offset = Method("atomics")
+    atomic_xchg_offset = Method("atomics")
+    atomic_add_offset = Method("atomics")
+    atomic_max_offset = Method("atomics")
+    atomic_min_offset = Method("atomics")
+    atomic_and_offset = Method("atomics")
+    atomic_or_offset = Method("atomics")
+    atomic_xor_offset = Method("atomics")
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """`length` elements from `start`, for advanced indexing. The length must be a constant."""
+
+    start: Any
+    length: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Range:
+    start: Tile
+    stop: Tile
+    step: Tile
+
+
+@dataclass(frozen=True, eq=False)
+class Formatted:
+    """An f-string with run-time parts: texts, and pairs of a value and its format."""
+
+    pieces: tuple[Any, ...]
+
+
+def is_loose(value: object) -> TypeGuard[float]:
+    return type(value) in (bool, int, float)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Tile) or is_loose(value)
+
+
+def is_record(value: object) -> bool:
+    """Whether this is an instance of a frozen dataclass, be it the user's or one of the above."""
+    parameters = getattr(type(value), "__dataclass_params__", None)
+    return bool(parameters and parameters.frozen) and not isinstance(value, DType | Tiling)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def make_record(kind: Any, fields: dict[str, Any]) -> Any:
+    """An instance with these fields, made without running any of the class's code."""
+    record = object.__new__(kind)
+    for name, value in fields.items():
+        object.__setattr__(record, name, value)
+    return record
+
+
+def make_tuple(kind: Any, members: Any) -> Any:
+    """A tuple or a named tuple."""
+    return tuple.__new__(kind if hasattr(kind, "_fields") else tuple, members)
+
+
+def plain(value: Any) -> Any:
+    """The value, with its typed constants as Python numbers."""
+    if isinstance(value, Tile) and value.literal is not None:
+        return value.literal.view(dtypes.FLOAT8.get(value.dtype, value.dtype.storage)).item()
+    return make_tuple(type(value), map(plain, value)) if isinstance(value, tuple) else value
+
+
+def is_constant(value: Any) -> bool:
+    if isinstance(value, Tile):
+        return value.literal is not None
+    if is_record(value):
+        return all(map(is_constant, fields_of(value).values()))
+    return not isinstance(value, tuple) or all(map(is_constant, value))
+
+
+def lift(value: Any) -> Any:
+    """A Python object from outside the kernel, as a value of the language."""
+    if is_loose(value) or value is None or value is ...:
+        return value
+    if isinstance(value, Tile | Array | ArrayList | TiledView | RawArrayMemory | str | enum.Enum):
+        return value
+    if dtype := dtypes.recognize(value):
+        return dtype
+    if isinstance(value, np.generic) and (dtype := dtypes.recognize(value.dtype)):
+        return Tile(dtype, literal=np.asarray(value).view(dtype.storage))
+    if isinstance(value, tuple):
+        return make_tuple(type(value), map(lift, value))
+    if is_record(value):
+        return make_record(type(value), {k: lift(v) for k, v in fields_of(value).items()})
+    if callable(value) or isinstance(value, types.ModuleType | slice):
+        return value
+    advice = "; use a tuple" if isinstance(value, list) else ""
+    raise TileTypeError(f"Cannot create constant from value of type {type(value).__name__}{advice}")
+
+
+def describe(value: Any) -> str:
+    """A value's type, for messages."""
+    match value:
+        case Tile(shape=()):
+            return f"{'a constant' if is_constant(value) else 'a run-time'} {value.dtype} scalar"
+        case Tile():
+            return f"a {value.dtype} tile of shape {value.shape}"
+        case Array():
+            return f"a {value.ndim}-D {value.dtype} array"
+        case tuple():
+            return f"a tuple ({', '.join(map(describe, value))})"
+        case None | int() | float() | str() | enum.Enum() | DType():
+            return f"the constant {value!r}"
+    return f"a value of type {type(value).__name__}"
+
+
+def expect(value: Any, kind: Any, what: str) -> Any:
+    """The value as Python has it, which must be of this class."""
+    if type(known := plain(value)) is not kind:
+        article = "an" if kind.__name__[0] in "Aaeiou" else "a"
+        noun = kind.__name__ + ("" if dataclasses.is_dataclass(kind) else " constant")
+        raise TileTypeError(f"Expected {article} {noun} for {what}, not {describe(value)}")
+    return known
+
+
+def constant_integer(value: Any, what: str) -> int:
+    if type(known := plain(value)) is not int:
+        raise TileTypeError(f"Expected an integer constant for {what}, not {describe(value)}")
+    return known
+
+
+def constant_integers(value: Any, what: str) -> Shape:
+    """A bare integer serves as a tuple of one."""
+    return tuple(constant_integer(member, what) for member in as_tuple(value))
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def tile_shape(value: Any) -> Shape:
+    shape = constant_integers(value, "a shape")
+    for axis, extent in enumerate(shape):
+        if extent <= 0 or extent & (extent - 1):
+            problem = "a power of two" if extent > 0 else "positive"
+            raise TileTypeError(f"Dimension #{axis} of shape {shape} is not {problem}")
+    return shape
+
+
+def axis_of(value: Any, rank: int) -> int:
+    """An axis, which may be counted from the end."""
+    axis = constant_integer(value, "an axis")
+    if not -rank <= axis < rank:
+        raise TileTypeError(f"Axis {axis} is out of range for rank {rank}")
+    return axis % rank

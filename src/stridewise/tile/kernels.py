@@ -1,0 +1,140 @@
+"""Kernels, their specializations, and launching them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+from stridewise import grids, ir
+from stridewise.frontend.tile.declarations import ByTarget
+from stridewise.frontend.tile.signatures import Parameter, translate
+from stridewise.index import Shape
+from stridewise.passes.canonicalize import CANONICALIZE
+from stridewise.tile.arguments import Binding, Marks, marks_of_parameters
+
+MOST_BLOCKS = (1 << 31) - 1  # along one axis, as `bid` is an int32
+_HINTS: dict[str, Sequence[int]] = {
+    "num_ctas": (1, 2, 4, 8, 16),
+    "occupancy": range(1, 33),
+    "opt_level": range(4),
+    "num_worker_warps": (4, 8),
+}
+
+
+class Specialization:
+    """A kernel's IR for one signature, and the numbers of the arrays that it may write."""
+
+    def __init__(self, function: ir.Block, written: frozenset[int]) -> None:
+        self.function, self.written = function, written
+
+    @functools.cached_property
+    def compiled(self) -> grids.CompiledKernel:
+        return grids.CompiledKernel(self.function)
+
+
+def _check_hints(hints: dict[str, Any]) -> None:
+    for name, hint in hints.items():
+        if name not in _HINTS:
+            raise TypeError(f"Unknown kernel hint {name!r}: there are {', '.join(_HINTS)}")
+        for value in hint.values if isinstance(hint, ByTarget) else (hint,):
+            if value is not None and value not in _HINTS[name]:
+                raise ValueError(f"{name} should be one of {list(_HINTS[name])}, not {value!r}")
+
+
+class kernel:
+    """Marks a function that `launch` runs once for each block of a grid. Hints are ignored."""
+
+    def __new__(cls, function: Any = None, /, **hints: Any) -> Any:
+        return functools.partial(cls, **hints) if function is None else super().__new__(cls)
+
+    def __init__(self, function: Any = None, /, **hints: Any) -> None:
+        if not isinstance(function, types.FunctionType):
+            raise TypeError(f"A kernel must be a Python function, not {type(function).__name__}")
+        _check_hints(hints)
+        functools.update_wrapper(self, function)
+        self.function = function
+        self._specializations: dict[tuple[Parameter, ...], Specialization] = {}
+
+    @functools.cached_property
+    def _parameters(self) -> dict[str, Marks]:
+        return marks_of_parameters(self.function)
+
+    def replace_hints(self, **hints: Any) -> kernel:
+        """The kernel with other hints, which shares this one's compiled code."""
+        other = kernel(self.function, **hints)
+        other._specializations = self._specializations
+        return other
+
+    def specialize(self, args: Sequence[Any]) -> tuple[Specialization, Binding]:
+        """The code for these arguments, of which the arrays may be abstract, and their words."""
+        if not isinstance(args, tuple | list):
+            raise TypeError(f"Kernel arguments must be a tuple, not {type(args).__name__}")
+        if len(args) != len(self._parameters):
+            raise TypeError(
+                f"The kernel {self.function.__name__}({', '.join(self._parameters)}) expects "
+                f"{len(self._parameters)} arguments, but {len(args)} were given"
+            )
+        binding = Binding(self._parameters, args)
+        if (found := self._specializations.get(binding.signature)) is None:
+            found = Specialization(*translate(self.function, binding.signature))
+            self._specializations[binding.signature] = found
+        return found, binding
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("Tile kernels cannot be called directly: use ct.launch()")
+
+
+def full_grid(grid: Any) -> Shape:
+    """A grid's three extents."""
+    if not isinstance(grid, tuple):
+        raise TypeError(f"Grid must be a tuple, not {type(grid).__name__}")
+    if not 1 <= len(grid) <= 3:
+        raise ValueError(f"Grid must have 1 to 3 dimensions, not {len(grid)}")
+    try:
+        x, y, z = (*map(operator.index, grid), 1, 1)[:3]
+    except TypeError:
+        raise TypeError(f"Grid must hold integers, not {grid!r}") from None
+    if not (0 <= x <= MOST_BLOCKS and 0 <= y <= MOST_BLOCKS and 0 <= z <= MOST_BLOCKS):
+        raise ValueError(f"Grid dimensions must be non-negative and fit in int32, unlike {grid}")
+    if x * y * z >= 1 << 63:
+        raise ValueError(f"Grid {grid} has too many blocks")
+    return x, y, z
+
+
+def _require_kernel(function: Any) -> kernel:
+    if not isinstance(function, kernel):
+        raise TypeError(f"Expected a function decorated with @ct.kernel, not {function!r}")
+    return function
+
+
+def launch(
+    stream: Any,
+    grid: tuple[int, ...],
+    kernel: kernel,
+    args: Sequence[Any],
+    /,
+    *,
+    programmatic_dependent_launch: bool = False,
+) -> None:
+    """Run a kernel's blocks, and return when all are done. The stream may be anything."""
+    extents = full_grid(grid)
+    specialization, binding = _require_kernel(kernel).specialize(args)
+    binding.check_writes(specialization.written)
+    if 0 not in extents:
+        specialization.compiled.run(extents, binding.words)
+
+
+def code_structured(kernel: kernel, args: Sequence[Any], optimized: bool = False) -> str:
+    """The IR of a kernel for these arguments, as text."""
+    function = _require_kernel(kernel).specialize(args)[0].function
+    return ir.to_text(ir.rewrite(function, CANONICALIZE) if optimized else function)
+
+
+@contextlib.contextmanager
+def compiler_timeout(timeout_sec: float) -> Iterator[None]:
+    """Has no effect: there is no external compiler to time out."""
+    yield
