@@ -4,7 +4,7 @@ import ast
 from pathlib import Path
 
 import stridewise
-from stridewise.backend import cpu
+from stridewise.backend import cpu, cuda
 from stridewise.ir import KINDS, ops
 from stridewise.loops.effects import DEFINITIONS
 from stridewise.passes.accesses import BY_ELEMENT
@@ -48,10 +48,10 @@ def test_one_file_touches_the_private_names_of_jax():
     assert touching == ["jax_integration.py"]
 
 
-def test_the_cpu_has_code_for_each_op_that_reaches_it():
+def test_some_back_end_has_code_for_each_op_that_reaches_one():
     becomes_loops = {ops.iota, ops.scatter, ops.reduce, ops.reduce_window, ops.dot, ops.opaque}
     becomes_loops |= {kind for kind in KINDS.values() if kind.sources}
     becomes_loops |= {*DEFINITIONS, *BY_ELEMENT.by_kind, ops.partition_view, ops.index_tuple}
     becomes_loops |= {ops.block_id, ops.block_count, ops.check}
-    known = {*cpu.kernel.EMISSIONS, *cpu.kernel.CONTROL, *ELEMENTARY.by_kind}
+    known = {*cpu.EMISSIONS, *cuda.EMISSIONS, ops.launch, ops.uninitialized, *ELEMENTARY.by_kind}
     assert set(KINDS.values()) - becomes_loops - known == set()

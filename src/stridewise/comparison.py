@@ -15,7 +15,7 @@ import numpy as np
 from stridewise import frontend
 from stridewise.errors import VerificationError
 from stridewise.executables import Runnable, random_arguments
-from stridewise.jax_integration import jit, recipe_of
+from stridewise.jax_integration import marked_jit, recipe_of
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 1000
 SECONDS = 1.0  # of timing, once the fewest rounds are done
@@ -46,13 +46,13 @@ class Comparison:
 def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     """Run `fn` under `sw.jit` and `jax.jit`. Print the result, or read its fields.
 
-    A function made by `sw.jit` keeps its static arguments and its `fallback`.
+    A function made by `sw.jit` keeps its static arguments and its options.
     """
-    function, fallback, static = recipe_of(fn)
+    function, options, static = recipe_of(fn)
     args, kwargs = jax.tree.map(
         lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, (args, kwargs)
     )
-    sides = jit(function, fallback=fallback, **static), jax.jit(function, **static)
+    sides = marked_jit(function, options, **static), jax.jit(function, **static)
     return race(*(functools.partial(side, *args, **kwargs) for side in sides))
 
 

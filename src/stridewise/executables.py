@@ -6,24 +6,33 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jaxlib.mlir import ir
 
 from stridewise import frontend, splice
 from stridewise.errors import InputError
 from stridewise.ir import DTYPES, DType, NDArray, Tile
-from stridewise.jax_integration import Executable
+from stridewise.jax_integration import Executable, on_platforms
+from stridewise.options import Options
 
 
 def compile(
-    stablehlo: str | bytes, function: str = "main", *, fallback: bool = True
+    stablehlo: str | bytes,
+    function: str = "main",
+    *,
+    fallback: bool = True,
+    target: str = "auto",
+    warp_broadcast: str = "auto",
 ) -> Callable[..., list[NDArray]]:
     """Compile a function of a StableHLO module, given as text or bytecode.
 
-    The result takes one array for each argument, and returns a list of NumPy arrays. With
-    `fallback=False` all of the function runs as our code, or compiling raises `sw.Error`.
+    The result takes one array for each argument, and returns a list of NumPy arrays. The options
+    are those of `sw.jit`, except that the target "auto" is the CPU.
     """
-    return Runnable(stablehlo, "<stablehlo>", function, fallback=fallback)
+    return Runnable(
+        stablehlo, "<stablehlo>", function, Options.checked(fallback, target, warp_broadcast)
+    )
 
 
 class Runnable:
@@ -34,10 +43,13 @@ class Runnable:
         source: str | bytes,
         file: str,
         name: str | None,
+        options: Options = Options(),
         *,
-        fallback: bool = True,
         ours: bool = True,
     ) -> None:
+        on_gpu = options.target == "cuda" and jax.default_backend() == "gpu"
+        platform = "cuda" if on_gpu else "cpu"
+        settled = on_platforms(options, [platform])
         module = frontend.parse_module(source, file)
         function = frontend.function_named(module, name, file)
         self.title = f"{file}: @{function.attributes['sym_name'].value}"
@@ -46,12 +58,10 @@ class Runnable:
         for type in signature.results:
             self._tile(type)
         with module.context, ir.Location.unknown():
-            if ours:
-                splice.compile_function(
-                    function, frontend.functions(module), file, fallback=fallback
-                )
+            if ours and settled:
+                splice.compile_function(function, frontend.functions(module), file, settled)
             _make_main(module, function)
-        self.executable = Executable(module, file)
+        self.executable = Executable(module, file, platform)
 
     def __call__(self, *arrays: Any) -> list[NDArray]:
         return [np.asarray(result) for result in self.executable(self.place(arrays))]

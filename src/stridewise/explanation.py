@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -10,11 +11,12 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from stridewise import frontend, pipeline, splice
+from stridewise import frontend, gpu, pipeline, splice
 from stridewise import index as ix
 from stridewise.exclusion import exclusive
 from stridewise.ir import Op, ops
 from stridewise.loops import summary
+from stridewise.options import Options
 from stridewise.passes.partition import Region
 from stridewise.passes.slicing import Decision, decide
 
@@ -58,11 +60,12 @@ class Kernel:
     nests: int
     bytes_moved: int
     plan: list[str]
+    warp_broadcasts: list[str]
 
     def lines(self) -> Iterator[str]:
         moved = summary.in_bytes(self.bytes_moved)
         yield f"{'; '.join(self.source)}: {self.ops} ops in {self.nests} nests, {moved} moved"
-        yield from (f"  {line}" for line in self.plan)
+        yield from (f"  {line}" for line in (*self.plan, *self.warp_broadcasts))
 
 
 @dataclass(frozen=True)
@@ -101,19 +104,22 @@ class Explanation:
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Say what Stridewise makes of `fn` on such arguments, without running it. Print the result.
 
-    A function made by `sw.jit` keeps its static arguments and its `fallback`.
+    A function made by `sw.jit` keeps its static arguments and its options.
     """
     import jax  # explaining a file does not need it
 
-    from stridewise.jax_integration import recipe_of
+    from stridewise.jax_integration import on_platforms, recipe_of
 
-    function, fallback, static = recipe_of(fn)
+    function, options, static = recipe_of(fn)
+    if options.target == "auto":
+        on_gpu = jax.default_backend() == "gpu" and on_platforms(options, ["cuda"])
+        options = on_gpu or dataclasses.replace(options, target="cpu")
     text = jax.jit(function, **static).lower(*args, **kwargs).as_text(debug_info=True)
-    return explain_module(text, getattr(function, "__name__", "function"), "main", fallback)
+    return explain_module(text, getattr(function, "__name__", "function"), "main", options)
 
 
 def explain_module(
-    source: str | bytes, file: str, name: str | None = None, fallback: bool = True
+    source: str | bytes, file: str, name: str | None = None, options: Options = Options()
 ) -> Explanation:
     """Of the named function, or of all public ones."""
     module = frontend.parse_module(source, file)
@@ -123,9 +129,11 @@ def explain_module(
     result = Explanation([], [], [])
     with exclusive(), module.context, ir.Location.unknown():
         for function in chosen:
-            program, found = splice.partition(function, callees, file, everything=not fallback)
+            program, found = splice.partition(
+                function, callees, file, everything=not options.fallback
+            )
             result.accesses.extend(map(_access, decide(program.function)))
-            result.regions.extend(map(_kernel, found.regions))
+            result.regions.extend(_kernel(region, options) for region in found.regions)
             result.left.extend(
                 Leftover(left.op.origin.place, left.op.origin.name, left.reason)
                 for left in found.left
@@ -169,9 +177,14 @@ def _renamed(index: ix.Index) -> list[ix.Expr]:
     return [ix.rewrite(x, rename) for x in index]
 
 
-def _kernel(region: Region) -> Kernel:
-    members = list(region.function.walk())
-    plan = pipeline.plan(region.function, pipeline.host_target())
+def _kernel(region: Region, options: Options) -> Kernel:
+    members, decisions = list(region.function.walk()), []
+    if options.is_gpu:
+        program = gpu.compile_region(region.function, options)
+        plan, kernels = program.plan, enumerate(program.decisions.values())
+        decisions = [f"kernel {number}: {line}" for number, lines in kernels for line in lines]
+    else:
+        plan = pipeline.plan(region.function, pipeline.host_target())
     nests = sum(len(sweep.nests) for sweep in summary.sweeps_of(plan))
     return Kernel(
         _source_lines(members),
@@ -179,6 +192,7 @@ def _kernel(region: Region) -> Kernel:
         nests,
         summary.bytes_moved(plan),
         list(summary.outline(plan)),
+        decisions,
     )
 
 

@@ -8,8 +8,10 @@ pointed at a compiled copy. A plain `jax.jit` is never affected.
 from __future__ import annotations
 
 import contextvars
+import dataclasses
 import functools
 import os
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,8 +27,10 @@ from jaxlib.mlir import ir
 from stridewise import frontend, splice
 from stridewise.errors import Error, InputError, UnsupportedError
 from stridewise.ir import NDArray
+from stridewise.options import Options
+from stridewise.runtime import nvidia
 
-_MARKS = {True: "stridewise.", False: "stridewise.only."}  # by `fallback`
+_MARK = re.compile(r"stridewise\.(only\.)?(\w+)\.(\w+)\.(.*)", re.DOTALL)  # options, then the name
 _plain_jit = mlir._lowerings[jit_p]
 _inside = contextvars.ContextVar("inside", default=False)  # only the outermost mark compiles
 
@@ -36,33 +40,47 @@ source_info_util.register_exclusion(os.path.dirname(__file__) + os.sep)
 
 class Recipe(NamedTuple):
     function: Callable[..., Any]
-    fallback: bool
+    options: Options
     static: dict[str, Any]  # `static_argnums` and `static_argnames`
 
 
 _recipes: weakref.WeakKeyDictionary[Any, Recipe] = weakref.WeakKeyDictionary()
 
 
-def jit(fun: Callable[..., Any] | None = None, /, *, fallback: bool = True, **options: Any) -> Any:
+def jit(
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    fallback: bool = True,
+    target: str = "auto",
+    warp_broadcast: str = "auto",
+    **options: Any,
+) -> Any:
     """Like `jax.jit`, whose arguments it takes, but compiled by Stridewise.
 
     What Stridewise cannot compile, or would not make faster, runs on XLA. With `fallback=False`
-    all of the program runs as our code, or compiling raises `sw.Error` naming the op.
+    all of the program runs as our code, or compiling raises `sw.Error` naming the op. `target` is
+    "cpu", "cuda" or "emulator"; "auto" is `STRIDEWISE_TARGET`, or else follows the arrays.
+    `warp_broadcast` may be "always" or "never".
     """
+    ours = Options.checked(fallback, target, warp_broadcast)
     if fun is None:
-        return functools.partial(jit, fallback=fallback, **options)
+        return functools.partial(marked_jit, ours=ours, **options)
+    return marked_jit(fun, ours, **options)
+
+
+def marked_jit(fun: Callable[..., Any], ours: Options, **options: Any) -> Any:
     if not callable(fun):
         raise InputError(f"sw.jit expects a function, not {type(fun).__name__}")
     marked = functools.wraps(fun, updated=())(lambda *args, **kwargs: fun(*args, **kwargs))
-    marked.__name__ = _MARKS[bool(fallback)] + getattr(fun, "__name__", "function").replace(
-        ".", "_"
-    )
+    mark = f"stridewise.{'' if ours.fallback else 'only.'}{ours.target}.{ours.warp_broadcast}"
+    marked.__name__ = f"{mark}.{getattr(fun, '__name__', 'function')}"
     # The outer jit dispatches and donates. The inner one is the equation that we look for.
     static = {key: value for key, value in options.items() if key.startswith("static_")}
     inner = jax.jit(marked, **static)
     outer = functools.wraps(fun, updated=())(lambda *args, **kwargs: inner(*args, **kwargs))
     jitted = jax.jit(outer, **options)
-    _recipes[jitted] = Recipe(fun, bool(fallback), static)
+    _recipes[jitted] = Recipe(fun, ours, static)
     return jitted
 
 
@@ -71,20 +89,13 @@ def recipe_of(fun: Callable[..., Any]) -> Recipe:
     if not callable(fun):
         raise InputError(f"expected a function, not {type(fun).__name__}")
     known = isinstance(fun, jax.stages.Wrapped) and fun in _recipes
-    return _recipes[fun] if known else Recipe(fun, True, {})
+    return _recipes[fun] if known else Recipe(fun, Options.checked(True, "auto", "auto"), {})
 
 
 def _lower_jit(context: Any, *args: Any, name: str, **params: Any) -> Any:
-    module, fallback = context.module_context, not name.startswith(_MARKS[False])
-    ours = name.startswith(_MARKS[True]) and not _inside.get()
-    if ours and tuple(module.platforms) != ("cpu",):
-        if not fallback:
-            raise UnsupportedError(
-                f"Stridewise has no code for {', '.join(module.platforms)}. "
-                "With fallback=True, XLA runs it."
-            )
-        ours = False
-    if not ours:
+    module, mark = context.module_context, None if _inside.get() else _MARK.fullmatch(name)
+    options = mark and on_platforms(Options(not mark[1], mark[2], mark[3]), module.platforms)
+    if not mark or not options:
         return _plain_jit.rule(context, *args, name=name, **params)
     token = _inside.set(True)
     try:
@@ -100,12 +111,32 @@ def _lower_jit(context: Any, *args: Any, name: str, **params: Any) -> Any:
     splice.compile_function(
         copy,
         callees,
-        name.rpartition(".")[2],
-        fallback=fallback,
+        mark[4],
+        options,
         local=_is_local(module.axis_context),
         donated=[k for k, operand in enumerate(call.operands) if _is_donated(operand)],
     )
     return results
+
+
+def on_platforms(options: Options, platforms: Sequence[str]) -> Options | None:
+    """The options with their target settled, or None if XLA is to run all of the program."""
+    platform = " and ".join(platforms)
+    target = platform if options.target == "auto" else options.target
+    missing = []
+    if target not in ("cpu", "cuda", "emulator"):
+        missing.append(f"Stridewise has no code for {platform}")
+    elif platform != ("cuda" if target == "cuda" else "cpu"):
+        has_gpu = any(device.platform == "gpu" for device in jax.devices())
+        no_gpu = target == "cuda" and not has_gpu
+        missing.append("JAX finds no NVIDIA GPU" if no_gpu else f"the arrays are on {platform}")
+    if target == "cuda" and not nvidia.find(nvidia.LIBDEVICE):
+        missing.append(f"NVIDIA's libdevice was not found; {nvidia.INSTALL}")
+    if not missing:
+        return dataclasses.replace(options, target=target)
+    if options.fallback and options.target == "auto":
+        return None
+    raise UnsupportedError(f'target="{options.target}": {", and ".join(missing)}')
 
 
 def _is_donated(value: Any) -> bool:
@@ -128,10 +159,10 @@ mlir.register_lowering(jit_p, _lower_jit, inline=_plain_jit.inline, cacheable=Fa
 
 
 class Executable:
-    """A module's `main`, as XLA compiles it for the first CPU device."""
+    """A module's `main`, as XLA compiles it for the first device of a platform."""
 
-    def __init__(self, module: Any, name: str) -> None:
-        client = backend.get_backend("cpu")
+    def __init__(self, module: Any, name: str, platform: str) -> None:
+        client = backend.get_backend(platform)
         self._name, self._device = name, client.local_devices()[0]
         if "lapack_" in (text := str(module)):
             jax.numpy.linalg.cholesky(np.ones((1, 1)))  # JAX loads LAPACK on first use

@@ -81,5 +81,9 @@ def kernel_key(function: Block, target: Target, aliases: Aliases) -> str:
 @functools.cache
 def host_target() -> Target:
     sizes, default = machine.cache_sizes(), Target()
-    shared = sizes.get(3, default.shared_cache)
-    return Target(machine.host().vector_bytes, machine.cores(), sizes.get(2, default.cache), shared)
+    return Target(
+        vector_bytes=machine.host().vector_bytes,
+        threads=machine.cores(),
+        cache=sizes.get(2, default.cache),
+        shared_cache=sizes.get(3, default.shared_cache),
+    )

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
 
-from stridewise import frontend, pipeline
+from stridewise import frontend, gpu, pipeline
 from stridewise.backend import stablehlo
 from stridewise.errors import Error, UnsupportedError
 from stridewise.exclusion import exclusive
-from stridewise.ir import Block, Op, Value, ops
+from stridewise.ir import Block, Builder, Op, Value, ops
 from stridewise.loops import Aliases
+from stridewise.options import Options
 from stridewise.passes.partition import Partition, Region
+
+# Writes what computes a region into the module, given its operands and its results' types.
+Writer = Callable[[list[Any], list[Any]], Sequence[Any]]
 
 
 def partition(
@@ -62,20 +66,20 @@ def compile_function(
     function: Any,
     callees: Mapping[str, Any],
     file: str,
+    options: Options,
     *,
-    fallback: bool,
     local: bool = True,
     donated: Sequence[int] = (),
 ) -> None:
     with exclusive():
-        program, found = partition(function, callees, file, everything=not fallback, local=local)
-        if not fallback:
+        everything = not options.fallback
+        program, found = partition(function, callees, file, everything=everything, local=local)
+        if everything:
             _refuse_leftovers(program, found, local)
         handles, heirs = dict(program.handles), _heirs(program.function, donated)
         for region in found.regions:
-            aliases = _aliases(region, heirs)
-            if key := _load(region, aliases, fallback):
-                _replace(region, key, aliases, program, handles)
+            if writer := _compiled(region, _aliases(region, heirs), options):
+                _replace(region, writer, program, handles)
         for op in reversed(list(frontend.nested_ops(function))):
             if len(op.results) and stablehlo.is_unused(op) and frontend.is_pure(op, callees):
                 op.erase()
@@ -103,40 +107,73 @@ def _aliases(region: Region, heirs: Mapping[Value, Value]) -> Aliases:
     return {k: j for j, k in owners.items()}
 
 
-def _load(region: Region, aliases: Aliases, fallback: bool) -> str | None:
-    from stridewise.runtime import bridge  # brings in JAX, which dividing a program does not need
-
-    function, target = region.function, pipeline.host_target()
+def _compiled(region: Region, aliases: Aliases, options: Options) -> Writer | None:
+    function = region.function
     try:
-        key = pipeline.kernel_key(function, target, aliases)
-        bridge.load_kernel(key, lambda: pipeline.llvm(function, target, aliases=aliases))
+        return _for_gpu(function, options) if options.is_gpu else _for_cpu(function, aliases)
     except Exception as fault:
         message = (
             f"{function.ops[-1].origin.place}: a fault in Stridewise's compiler ({fault!r}); "
             "please report it, with this program"
         )
-        if not fallback:
+        if not options.fallback:
             raise Error(message) from fault
         warnings.warn(f"{message}. XLA runs this part instead.", RuntimeWarning, stacklevel=2)
         return None
-    return key
+
+
+def _for_cpu(function: Block, aliases: Aliases) -> Writer:
+    from stridewise.runtime import bridge  # brings in JAX, which dividing a program does not need
+
+    target = pipeline.host_target()
+    key = pipeline.kernel_key(function, target, aliases)
+    bridge.load_kernel(key, lambda: pipeline.llvm(function, target, aliases=aliases))
+    attributes = {bridge.KEY_ATTRIBUTE: key}
+    return lambda operands, types: (
+        stablehlo.custom_call(bridge.TARGET, operands, types, attributes, aliases).results
+    )
+
+
+def _for_gpu(function: Block, options: Options) -> Writer:
+    from stridewise.runtime import bridge, callbacks
+
+    program, emulated = gpu.compile_region(function, options), options.target == "emulator"
+    calls: dict[Any, Any] = {
+        op["kernel"]: {bridge.KEY_ATTRIBUTE: gpu.emulated_call(op)}
+        if emulated
+        else gpu.ptx_call(op)
+        for op in program.launches()
+    }
+
+    def launch(op: Op, operands: list[Any], types: list[Any]) -> Any:
+        aliases = {len(operands) - len(types) + j: j for j in range(len(types))}
+        target, config = callbacks.TARGET if emulated else gpu.PTX_CALL, calls[op["kernel"]]
+        return stablehlo.custom_call(
+            target, operands, types, config, aliases, typed=emulated
+        ).results
+
+    def allocate(op: Op, _: list[Any], types: list[Any]) -> Any:
+        if not emulated:
+            return stablehlo.custom_call("AllocateBuffer", [], types, {}, {}, typed=False).results
+        b, (shape, dtype) = Builder(), op.result.tile  # what no kernel wrote should show
+        return stablehlo.write(b.finish([b.constant(77, dtype, shape)]), {})
+
+    def write(operands: list[Any], _: list[Any]) -> Sequence[Any]:
+        handles = dict(zip(program.host.arguments, operands, strict=True))
+        return stablehlo.write(
+            program.host, handles, {ops.launch: launch, ops.uninitialized: allocate}
+        )
+
+    return write
 
 
 def _replace(
-    region: Region, key: str, aliases: Aliases, program: frontend.Program, handles: dict[Any, Any]
+    region: Region, write: Writer, program: frontend.Program, handles: dict[Any, Any]
 ) -> None:
-    from stridewise.runtime import bridge
-
     before = region.before.origin.outermost if region.before else program.terminators[region.block]
+    old = [handles[value] for value in region.outputs]
     with ir.InsertionPoint(before), region.function.ops[-1].origin.outermost.location:
-        old = [handles[value] for value in region.outputs]
-        call = stablehlo.custom_call(
-            bridge.TARGET,
-            [handles[v] for v in region.inputs],
-            [v.type for v in old],
-            {bridge.KEY_ATTRIBUTE: key},
-            aliases,
-        )
-    for value, replaced, result in zip(region.outputs, old, call.results, strict=True):
-        stablehlo.replace_later_uses(replaced, result, call)
+        results = write([handles[value] for value in region.inputs], [x.type for x in old])
+    for value, replaced, result in zip(region.outputs, old, results, strict=True):
+        stablehlo.replace_uses_from(replaced, result, before)
         handles[value] = result

@@ -11,6 +11,8 @@ from jaxlib.mlir import ir
 from stridewise.ir import BOOL, DTYPE_NAMES, KINDS, Block, Literal, Op, OpKind, Tile, Value, ops
 
 Spelling = tuple[str, dict[str, str]]  # an op's name and attributes, in MLIR's syntax
+# Writers of ops that StableHLO lacks. Each gets an op, its operands and its results' types.
+Special = Mapping[OpKind, Callable[[Op, list[Any], list[Any]], Sequence[Any]]]
 
 
 def _tensor(tile: Tile) -> str:
@@ -64,13 +66,19 @@ SPELLINGS: dict[OpKind, Callable[[Op], Spelling]] = {
     ops.concatenate: lambda op: ("concatenate", {"dimension": f"{op['axis']} : i64"}),
     ops.dynamic_slice: _with_arrays("dynamic_slice", slice_sizes="sizes"),
     ops.dynamic_update_slice: _with_arrays("dynamic_update_slice"),
+    ops.while_: _with_arrays("while"),
+    ops.case: _with_arrays("case"),
     ops.reduce: _with_arrays("reduce", dimensions="axes"),
 }
 
 
-def write(block: Block, handles: dict[Value, Any]) -> list[Any]:
+def write(block: Block, handles: dict[Value, Any], special: Special | None = None) -> list[Any]:
     """Emit a block's ops at the current insertion point. `handles` gains their results."""
     for op in block.ops:
+        if special and op.kind in special:
+            made = special[op.kind](op, [handles[x] for x in op.operands], _types(op.results))
+            handles.update(zip(op.results, made, strict=True))
+            continue
         name, attributes = SPELLINGS[op.kind](op)
         new = ir.Operation.create(
             f"stablehlo.{name}",
@@ -83,7 +91,7 @@ def write(block: Block, handles: dict[Value, Any]) -> list[Any]:
             entry = theirs.blocks.append(*_types(ours.arguments))
             handles.update(zip(ours.arguments, entry.arguments, strict=True))
             with ir.InsertionPoint(entry):
-                ir.Operation.create("stablehlo.return", operands=write(ours, handles))
+                ir.Operation.create("stablehlo.return", operands=write(ours, handles, special))
         handles.update(zip(op.results, new.results, strict=True))
     return [handles[result] for result in block.results]
 
@@ -96,10 +104,19 @@ def custom_call(
     target: str,
     operands: Sequence[Any],
     types: Sequence[Any],
-    attributes: Mapping[str, str],
+    attributes: Mapping[str, str | int],
     aliases: Mapping[int, int],
+    *,
+    typed: bool = True,
 ) -> Any:
-    """A call through XLA's typed FFI, on arrays in row-major order."""
+    """A call on arrays in row-major order: through XLA's typed FFI, or with attributes as text."""
+    i32 = ir.IntegerType.get_signless(32)
+    config = ir.DictAttr.get(
+        {
+            name: ir.StringAttr.get(x) if isinstance(x, str) else ir.IntegerAttr.get(i32, x)
+            for name, x in attributes.items()
+        }
+    )
 
     def layouts(of: Iterable[Any]) -> Any:
         orders = (np.arange(type.rank, dtype=np.int64)[::-1].copy() for type in of)
@@ -118,10 +135,10 @@ def custom_call(
         operands=list(operands),
         attributes={
             "call_target_name": ir.StringAttr.get(target),
-            "api_version": ir.Attribute.parse("4 : i32"),
-            "backend_config": ir.DictAttr.get(
-                {k: ir.StringAttr.get(v) for k, v in attributes.items()}
-            ),
+            "api_version": ir.IntegerAttr.get(i32, 4 if typed else 1),
+            "backend_config": config
+            if typed
+            else ir.StringAttr.get(str(config) if attributes else ""),
             "output_operand_aliases": ir.Attribute.parse(f"[{', '.join(shared)}]"),
             "operand_layouts": layouts(operand.type for operand in operands),
             "result_layouts": layouts(types),
@@ -129,13 +146,13 @@ def custom_call(
     )
 
 
-def replace_later_uses(old: Any, new: Any, after: Any) -> None:
-    """Users before `after`, in its block, keep the old value: they are about to be unused."""
+def replace_uses_from(old: Any, new: Any, first: Any) -> None:
+    """Users before `first`, in its block, keep the old value: they are about to be unused."""
     for use in list(old.uses):
         user = outer = use.owner.operation
-        while outer is not None and outer.attached and outer.block != after.block:
+        while outer is not None and outer.attached and outer.block != first.block:
             outer = outer.parent if outer.name != "func.func" else None
-        if outer is not None and after.is_before_in_block(outer):
+        if outer is not None and not outer.is_before_in_block(first):
             user.operands[use.operand_number] = new
 
 

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from stridewise.errors import Error, InputError
+from stridewise.options import BROADCASTS, TARGETS, Options
 
 app = typer.Typer(
     help="A compiler for array programs that understands index arithmetic.",
@@ -28,6 +29,11 @@ Function = Annotated[
     str | None, typer.Option(metavar="NAME", help="By default main, or the only public one.")
 ]
 Fallback = Annotated[bool, typer.Option(help="Let XLA run what we cannot, or cannot speed up.")]
+Target = Annotated[str, typer.Option(metavar="|".join(TARGETS), help="What to compile for.")]
+WarpBroadcast = Annotated[
+    str, typer.Option(metavar="|".join(BROADCASTS), help="Whether to mark warp-uniform integers.")
+]
+Arch = Annotated[str, typer.Option(help="The GPU that instructions are counted for.")]
 
 
 class Stage(enum.StrEnum):
@@ -35,6 +41,8 @@ class Stage(enum.StrEnum):
     LOOPS = "loops"
     LLVM = "llvm"
     ASM = "asm"
+    PTX = "ptx"
+    SASS = "sass"
 
 
 @app.command()
@@ -95,12 +103,16 @@ def explain(
     function: Annotated[
         str | None, typer.Option(metavar="NAME", help="By default, all public ones.")
     ] = None,
+    target: Target = "auto",
+    warp_broadcast: WarpBroadcast = "auto",
+    arch: Arch = Options.arch,
 ) -> None:
     """Say what is proved, fused and left to XLA, and why."""
     from stridewise.cli import files
     from stridewise.explanation import explain_module
 
-    found = explain_module(*files.read_program(file), function)
+    options = Options.checked(True, target, warp_broadcast, arch)
+    found = explain_module(*files.read_program(file), function, options)
     text = json.dumps(dataclasses.asdict(found), indent=2) if as_json else str(found)
     files.write_text("-", text + "\n")
 
@@ -111,11 +123,19 @@ def emit(
     stage: Annotated[Stage, typer.Option(help="How far to compile.")] = Stage.IR,
     output: Output = "-",
     function: Function = None,
+    target: Target = "auto",
+    warp_broadcast: WarpBroadcast = "auto",
+    arch: Arch = Options.arch,
+    stats: Annotated[
+        bool, typer.Option("--stats", help="Count registers and instructions, on stderr.")
+    ] = False,
 ) -> None:
     """Print the program at one stage of the compiler."""
     from stridewise.cli import files, stages
 
-    files.write_text(output, stages.emit(*files.read_program(file), function, stage))
+    options = Options.checked(True, target, warp_broadcast, arch)
+    text = stages.emit(*files.read_program(file), function, stage, options, stats)
+    files.write_text(output, text)
 
 
 @app.command()
@@ -127,6 +147,7 @@ def run(
     inputs: Inputs = None,
     function: Function = None,
     fallback: Fallback = True,
+    target: Target = "auto",
 ) -> None:
     """Compile a function, run it on arrays from files, and save its results."""
     import numpy as np
@@ -135,7 +156,7 @@ def run(
     from stridewise.executables import Runnable
 
     arrays = [files.read_array(path) for path in inputs or ()]
-    runnable = Runnable(*files.read_program(file), function, fallback=fallback)
+    runnable = Runnable(*files.read_program(file), function, Options.checked(fallback, target))
     results = runnable.executable(runnable.place(arrays, inputs or ()))
     with files.writing(output) as archive:
         np.savez(archive, *results)
@@ -149,6 +170,7 @@ def bench(
     inputs: Inputs = None,
     function: Function = None,
     fallback: Fallback = True,
+    target: Target = "auto",
 ) -> None:
     """Time our code beside XLA's, on random inputs unless some are given."""
     from stridewise.cli import cavity, files
@@ -160,9 +182,8 @@ def bench(
         print(compare(lambda grid: box.advance(grid, 4), box.at_rest()))
         return
     source, name = files.read_program(file)
-    ours, xla = (
-        Runnable(source, name, function, fallback=fallback, ours=side) for side in (True, False)
-    )
+    options = Options.checked(fallback, target)
+    ours, xla = (Runnable(source, name, function, options, ours=side) for side in (True, False))
     arrays = [*map(files.read_array, inputs)] if inputs else random_arguments(ours.parameters, 0)
     placed = ours.place(arrays, inputs or ())
     print(race(lambda: ours.executable(placed), lambda: xla.executable(placed)))

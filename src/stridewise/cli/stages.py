@@ -2,37 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 
 from jaxlib.mlir import ir
 
-from stridewise import frontend, pipeline, splice
-from stridewise.errors import UnsupportedError
+from stridewise import frontend, gpu, pipeline, splice
+from stridewise.backend import cuda
+from stridewise.errors import InputError, UnsupportedError
 from stridewise.exclusion import exclusive
 from stridewise.ir import Block, to_text
-from stridewise.runtime import machine
+from stridewise.ir.ops import Kernel
+from stridewise.options import Options
+from stridewise.runtime import machine, nvidia
 
 
 def _llvm(region: Block) -> str:
     return pipeline.llvm(region, pipeline.host_target())
 
 
-_OF_A_REGION: dict[str, Callable[[Block], str]] = {
+_FOR_A_CPU: dict[str, Callable[[Block], str]] = {
     "loops": lambda region: to_text(pipeline.nests(region, pipeline.host_target()).function),
     "llvm": _llvm,
     "asm": lambda region: machine.compile_assembly(_llvm(region), machine.host()),
 }
+_FOR_A_GPU: dict[str, Callable[[Kernel, int, str], str]] = {
+    "loops": lambda kernel, written, arch: to_text(kernel.function),
+    "llvm": lambda kernel, written, arch: cuda.to_llvm(kernel, written),
+    "ptx": lambda kernel, written, arch: gpu.ptx(kernel, written),
+    "sass": lambda kernel, written, arch: nvidia.assemble(gpu.ptx(kernel, written), arch).text,
+}
 
 
-def emit(source: bytes, file: str, name: str | None, stage: str) -> str:
+def emit(
+    source: bytes, file: str, name: str | None, stage: str, options: Options, stats: bool
+) -> str:
     """The IR is of the whole function. Later stages are of each region that we can compile."""
+    for_gpu = stage not in _FOR_A_CPU or (options.is_gpu and stage in _FOR_A_GPU)
+    if stats and (stage == "ir" or not for_gpu):
+        raise InputError("--stats counts a GPU's instructions: use it with --stage ptx or sass")
+    nvidia.check_architecture(options.arch)
     module = frontend.parse_module(source, file)
     function, callees = frontend.function_named(module, name, file), frontend.functions(module)
     with exclusive(), module.context, ir.Location.unknown():
         if stage == "ir":
             return to_text(frontend.read(function, callees, file).function)
         _, found = splice.partition(function, callees, file, everything=True)
-        if not found.regions:
+        regions = [region.function for region in found.regions]
+        if not regions:
             why = "".join(f"; {left.op.origin.name}: {left.reason}" for left in found.left[:1])
             raise UnsupportedError(f"{file}: no part of it becomes our code{why}")
-        return "\n".join(_OF_A_REGION[stage](region.function) for region in found.regions)
+        return "\n".join(
+            _kernels(regions, stage, options, stats) if for_gpu else map(_FOR_A_CPU[stage], regions)
+        )
+
+
+def _kernels(regions: list[Block], stage: str, options: Options, stats: bool) -> Iterator[str]:
+    launches = (op for region in regions for op in gpu.compile_region(region, options).launches())
+    for number, op in enumerate(launches):
+        kernel, written = op["kernel"], op["written"]
+        if stats:
+            counts = nvidia.assemble(gpu.ptx(kernel, written), options.arch).counts
+            listed = ", ".join(f"{count} {what}" for what, count in counts.items())
+            print(f"kernel {number}, {kernel.grid[0]} blocks: {listed}", file=sys.stderr)
+        yield _FOR_A_GPU[stage](kernel, written, options.arch)

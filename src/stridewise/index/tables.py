@@ -14,6 +14,7 @@ from stridewise.index.expr import (
     Atom,
     Expr,
     FloorDiv,
+    Lookup,
     Max,
     Min,
     Mod,
@@ -33,8 +34,8 @@ FEW_RUNS = 4
 LARGEST_ENTRY = 1 << 40  # fitting works in int64, and must not overflow
 
 
-def evaluate(x: Expr, values: Mapping[str, Any]) -> Any:
-    """The value of x for integers or arrays of them. It must hold no lookup."""
+def evaluate(x: Expr, values: Mapping[Any, Any]) -> Any:
+    """The value of x, given integers or arrays of them for its variables and its symbols."""
     known: dict[Atom, Any] = {}
 
     def value_of(expr: Expr) -> Any:
@@ -43,7 +44,7 @@ def evaluate(x: Expr, values: Mapping[str, Any]) -> Any:
     for atom in atoms_in([x]):
         operands = [value_of(operand) for operand in atom.operands]
         match atom:
-            case Var(name):
+            case Var(name) | Lookup(name, ()):
                 known[atom] = values[name]
             case FloorDiv(_, divisor):
                 known[atom] = operands[0] // divisor

@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from stridewise import index as ix
-from stridewise.ir import I64, PREDICATE, Block, DType, Value, is_integral, ops, unsigned
+from stridewise.ir import (
+    BOOL,
+    I64,
+    PREDICATE,
+    Block,
+    Builder,
+    DType,
+    Tile,
+    Value,
+    is_integral,
+    ops,
+    unsigned,
+)
 from stridewise.loops.frame import Frame
 from stridewise.loops.plan import Routine
 from stridewise.loops.terms import Array
@@ -83,12 +95,24 @@ class Atomics:
         if bits == dtype or op not in _COMBINERS:
             raw = (b.bitcast(x, bits) for x in operands)
             return b.bitcast(b(ops.exchange, memory, address, *raw, op=op, order=order), dtype)
-        with b.region([PREDICATE, b.constant(0, bits).type]) as test:
-            test.results = test.arguments[:1]
-        with b.region(argument.type for argument in test.arguments) as body:
-            guess = body.arguments[1]
-            new = b.bitcast(b(_COMBINERS[op], b.bitcast(guess, dtype), *operands), bits)
-            seen = b(ops.exchange, memory, address, guess, new, op="compare_exchange", order=order)
-            body.results = [b(ops.not_equal, seen, guess), seen]
-        first = b.constant(True, PREDICATE.dtype), b(ops.load, memory, address, shape=())
-        return b.bitcast(b.emit(ops.while_, *first, regions=[test, body])[1], dtype)
+        buffer = self.frame.outside(dtype).buffer
+        return combine_atomically(
+            b, buffer, address, order, lambda old: b(_COMBINERS[op], old, *operands)
+        )
+
+
+def combine_atomically(
+    b: Builder, buffer: Value, offset: Value, order: str, change: Callable[[Value], Value]
+) -> Value:
+    """Replace an element by any function of it, trying until no other thread came between."""
+    dtype, bits = buffer.dtype, unsigned(buffer.dtype)
+    cast = b.convert if dtype == BOOL else b.bitcast
+    with b.region([PREDICATE, Tile((), bits)]) as test:
+        test.results = test.arguments[:1]
+    with b.region([PREDICATE, Tile((), bits)]) as body:
+        guess = body.arguments[1]
+        new = cast(change(cast(guess, dtype)), bits)
+        seen = b(ops.exchange, buffer, offset, guess, new, op="compare_exchange", order=order)
+        body.results = [b(ops.not_equal, seen, guess), seen]
+    first = b.constant(True, BOOL), cast(b(ops.load, buffer, offset, shape=()), bits)
+    return cast(b.emit(ops.while_, *first, regions=[test, body])[1], dtype)

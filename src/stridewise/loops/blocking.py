@@ -17,7 +17,11 @@ def _traffic(plan: Plan) -> int:
 def depths(body: Plan, in_place: set[int], trips: Expr, target: Target) -> list[int]:
     """The depths worth trying: the best if all goes well, then a shallower one."""
     sweeps = [step for step in body.steps if isinstance(step, Sweep)]
-    if len(sweeps) < len(body.steps) or (moved := _traffic(body)) <= target.blocking_from:
+    if (
+        target.gpu
+        or len(sweeps) < len(body.steps)
+        or (moved := _traffic(body)) <= target.blocking_from
+    ):
         return []
     swapped = sum(array.nbytes for k, array in enumerate(body.arguments) if k not in in_place)
     if 8 * swapped < moved or sum(sweep.work for sweep in sweeps) > OPERATIONS_A_BYTE * moved:

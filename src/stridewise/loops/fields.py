@@ -11,12 +11,13 @@ from stridewise.ir import replaced
 from stridewise.loops import terms
 from stridewise.loops.layout import SHORTEST_ROW
 from stridewise.loops.plan import Stage, box_of, spans_of
+from stridewise.loops.target import Target
 from stridewise.loops.terms import FOLD_VARIABLE, Choice, Fold, Read, Source, Term
 
 MOST_FIELDS = 200
 
 
-def shape_stages(stages: list[Stage]) -> list[Stage]:
+def shape_stages(stages: list[Stage], target: Target) -> list[Stage]:
     wanted = {source for stage in stages for source in stage.reads}
     shaped: list[Stage] = []
     for stage in stages:
@@ -25,7 +26,7 @@ def shape_stages(stages: list[Stage]) -> list[Stage]:
         )
         for field in _fields(stage) if divisible else [stage]:
             field.redefine(_tidied(field), field.store)
-            shaped += [*_outlined(field), field]
+            shaped += [field] if target.gpu else [*_outlined(field), field]
     return shaped
 
 

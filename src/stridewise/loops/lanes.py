@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -62,6 +62,9 @@ class Lanes:
 
     def vector(self, term: Term) -> Value:
         return self.builder.splat(self.value(term), self.shape)
+
+    def assume(self, values: Mapping[Term, Value]) -> None:
+        self._values.update(values)
 
     def value(self, term: Term) -> Value:
         if term not in self._values:
@@ -198,11 +201,14 @@ class Lanes:
             runs.append(patterns.Run(view, self.at_lane(address), step, value))
         patterns.store(self, runs)
 
+    def _afresh(self) -> Lanes:
+        """For a region, whose values must not be used after it."""
+        return type(self)(self.frame, self.name, self.first, self.width, self.vector_bytes)
+
     def combine(self, results: Sequence[Term], *operands: Value) -> list[Value]:
         """A combiner's results, with these values in its slots."""
-        inner = Lanes(self.frame, self.name, self.first, self.width, self.vector_bytes)
-        for k, value in enumerate(operands):
-            inner._values[Slot.make(value.dtype, k)] = value
+        inner = self._afresh()
+        inner.assume({Slot.make(value.dtype, k): value for k, value in enumerate(operands)})
         return [self.builder.splat(inner.value(term), operands[0].shape) for term in results]
 
     def _combined(
@@ -214,7 +220,7 @@ class Lanes:
         """Each lane has its own total."""
 
         def elements(k: Expr) -> list[Value]:
-            inner = Lanes(self.frame, self.name, self.first, self.width, self.vector_bytes)
+            inner = self._afresh()
             return [*map(inner.vector, map(terms.substitution({FOLD_VARIABLE: k}), fold.elements))]
 
         b, totals, count = self.builder, elements(ix.ZERO), fold.count
@@ -222,7 +228,12 @@ class Lanes:
             k = self.frame.bind(body.arguments[0], 1, count.hi - 1)
             body.results = self._combined(fold, body.arguments[1:], elements(k))
         return b.emit(
-            ops.for_, b.constant(1), self.integer(count), *totals, step=1, regions=[body]
+            ops.for_,
+            b.constant(1),
+            b.convert(self.integer(count), I64),
+            *totals,
+            step=1,
+            regions=[body],
         )[fold.which]
 
     def _fold_row(self, fold: Fold) -> Value:

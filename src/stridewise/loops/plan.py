@@ -102,6 +102,14 @@ class Stage(Source):
         return bool(self.store and (self.store.base or isinstance(self.store.array, Outside)))
 
     @property
+    def told_apart(self) -> tuple[bool, ...]:
+        """For each axis: whether elements that differ along it are stored in different places."""
+        own, index = box_of(self.spans), self.store.index if self.store else ()
+        return tuple(
+            any(x.names & own.keys() == {n} and ix.slope(x, n) for x in index) for n in own
+        )
+
+    @property
     def is_fold(self) -> bool:
         return isinstance(self.body, Fold)
 
@@ -146,6 +154,7 @@ class Sweep:
     per_row: set[Stage]  # stages with one element for each row
     overlap: float  # the share of work that is done twice
     ring_bytes: int = 0  # for one thread
+    lags: dict[Stage, Shape] = field(default_factory=dict)  # on a GPU, along every axis
     overwrites: bool = False  # whether a result is in the memory of something that it reads
 
     @property

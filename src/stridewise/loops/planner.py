@@ -89,7 +89,7 @@ class _Planner:
         recomputed: set[Func] = set()
         for _ in range(2):
             stages, funcs = make_stages(graph, recomputed)
-            stages = shape_stages(stages)
+            stages = shape_stages(stages, target)
             read = {source for node in (*stages, *controls) for source in node.reads}
             copies = [
                 stage for stage in stages if stage not in read and _changes_nothing(stage, previous)

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from stridewise import index as ix
 from stridewise.index import Index
 from stridewise.loops import terms
-from stridewise.loops.plan import Branch, Loop, Node, Routine, Stage, Step, Store
+from stridewise.loops.gpu.grouping import OpenKernel
+from stridewise.loops.plan import Branch, Loop, Node, Routine, Stage, Step, Store, Sweep
 from stridewise.loops.sweeps import arrange
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Array, Source, Term
@@ -56,6 +57,11 @@ class _OpenSweep:
         self.writers.update(dict.fromkeys(stage.writes, stage))
         return True
 
+    def finish(self) -> Sweep:
+        sweep = arrange(self.stages, self.per_row, self.target)
+        assert sweep
+        return sweep
+
     def _feeds_rows(self, stage: Stage) -> bool:
         """Whether a stage with whole rows reads this one, which has one element for each."""
         seen, pending = {stage}, [stage]
@@ -86,6 +92,9 @@ class _OpenSweep:
         return True
 
 
+_Group = _OpenSweep | OpenKernel
+
+
 def _disjoint(a: Stage, b: Stage) -> bool:
     """Whether, along some axis, two updates are each at one place, and the places differ."""
     assert a.store and b.store
@@ -99,20 +108,13 @@ def schedule(
 ) -> tuple[list[Step], list[Stage]]:
     """The steps, and the stages that had to be stored whole because a later sweep reads them."""
     groups = _grouped(nodes, results, target)
-    spilled = _route_through_memory([group for group in groups if isinstance(group, _OpenSweep)])
-    steps: list[Step] = []
-    for group in groups:
-        step = (
-            arrange(group.stages, group.per_row, target) if isinstance(group, _OpenSweep) else group
-        )
-        assert step
-        steps.append(step)
-    return steps, spilled
+    spilled = _route_through_memory([group for group in groups if isinstance(group, _Group)])
+    return [group.finish() if isinstance(group, _Group) else group for group in groups], spilled
 
 
 def _grouped(
     nodes: Sequence[Node], results: Sequence[Array], target: Target
-) -> list[_OpenSweep | Loop | Branch | Routine]:
+) -> list[_Group | Loop | Branch | Routine]:
     makers: dict[Source, list[Node]] = defaultdict(list)
     for node in nodes:
         for source in (*node.writes, node) if isinstance(node, Stage) else node.writes:
@@ -156,14 +158,15 @@ def _grouped(
             reader not in done and reader is not node for base in bases for reader in readers[base]
         )
 
-    groups: list[_OpenSweep | Loop | Branch | Routine] = []
+    groups: list[_Group | Loop | Branch | Routine] = []
     while ready:
         first = min(ready, key=lambda node: (is_early(node), *_urgency(node)))
         take(first)
         if not isinstance(first, Stage):
             groups.append(first)
             continue
-        groups.append(sweep := _OpenSweep(first, target, readers))
+        sweep = OpenKernel(first) if target.gpu else _OpenSweep(first, target, readers)
+        groups.append(sweep)
         refused: set[Node] = set()
         while stage := next(
             (n for n in ready if isinstance(n, Stage) and n not in refused and not is_early(n)),
@@ -183,9 +186,9 @@ def _urgency(node: Node) -> tuple[bool, int]:
     return False, node.visits if node.reads else 0
 
 
-def _route_through_memory(sweeps: list[_OpenSweep]) -> list[Stage]:
+def _route_through_memory(sweeps: list[_Group]) -> list[Stage]:
     """Store what other sweeps read of each stage, and send their reads there."""
-    home: dict[Source, _OpenSweep] = {stage: sweep for sweep in sweeps for stage in sweep.stages}
+    home: dict[Source, _Group] = {stage: sweep for sweep in sweeps for stage in sweep.stages}
     wanted: dict[Stage, list[Index]] = defaultdict(list)
     for sweep in sweeps:
         for access in (access for stage in sweep.stages for access in stage.accesses):
@@ -213,7 +216,7 @@ def _route_through_memory(sweeps: list[_OpenSweep]) -> list[Stage]:
             places[stage] = stage.store
     for sweep in sweeps:
 
-        def fetch(source: Source, index: Index, sweep: _OpenSweep = sweep) -> Term:
+        def fetch(source: Source, index: Index, sweep: _Group = sweep) -> Term:
             if home.get(source, sweep) is sweep:
                 return terms.read(source, index)
             return terms.read(places[source].array, ix.compose(places[source].index, index))

@@ -24,6 +24,7 @@ from stridewise.loops.target import Target
 from stridewise.loops.terms import FOLD_VARIABLE, Array, Fold, Func, Read, Source, Term
 
 CHEAP = 8  # operations
+CHEAP_ON_A_GPU = 24
 STORE_COST = 1  # operations that keeping a value costs, besides one load for each reader
 DEEPEST = 80  # terms inlined within each other
 MOST_GROWTH = 12  # times the number of funcs that writing out short axes may make...
@@ -183,7 +184,11 @@ def is_worth_recomputing(stage: Stage, target: Target) -> bool:
     """Whether a few ops on one array, done again, move fewer bytes than keeping the result."""
     sources = {access.source for access in stage.accesses}
     from_memory = all(isinstance(source, Array) for source in sources)
-    cheap = stage.cost <= CHEAP and not stage.is_fold and stage.nbytes > target.cache
+    cheap = (
+        stage.cost <= (CHEAP_ON_A_GPU if target.gpu else CHEAP)
+        and not stage.is_fold
+        and stage.nbytes > target.cache
+    )
     return (
         cheap
         and from_memory

@@ -60,7 +60,7 @@ def outline(plan: Plan) -> Iterator[str]:
 
 def _sweep(sweep: Sweep) -> str:
     def shape(extents: tuple[int, ...]) -> str:
-        return " x ".join(map(str, extents))
+        return " x ".join(map(str, extents)) or "1"
 
     parts = [f"{len(sweep.stages)} stages in {len(sweep.nests)} nests"]
     if sweep.tile != sweep.extents:

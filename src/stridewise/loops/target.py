@@ -9,6 +9,7 @@ from dataclasses import dataclass
 class Target:
     vector_bytes: int = 32
     threads: int = 1
+    gpu: bool = False  # then a sweep is a kernel, in which each thread has a point of its domain
     cache: int = 512 << 10  # bytes that a core has to itself
     shared_cache: int = 16 << 20  # bytes of the last level, for all cores
 

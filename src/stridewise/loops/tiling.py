@@ -158,15 +158,6 @@ def _first_ordered_axis(sweep: Sweep) -> int:
     first = len(sweep.extents)
     for stage in sweep.stages:
         if stage.store and stage.is_update:
-            own = {ix.axis_name(k) for k in range(len(stage.spans))}
-            told_apart = {
-                name
-                for x in stage.store.index
-                for name in own
-                if x.names & own == {name} and ix.slope(x, name)
-            }
-            safe = framed(
-                tuple(ix.axis_name(k) in told_apart for k in range(len(stage.spans))), True, False
-            )
+            safe = framed(stage.told_apart, True, False)
             first = min(first, (*safe, False).index(False))
     return first

@@ -84,7 +84,7 @@ def define_scatter(graph: Graph, op: Op) -> None:
 
 def _run_length(graph: Graph, index: Index, domain: Shape, shape: Shape) -> int:
     """Updates for each private copy, or 0 for none. Shapes fix it, and so the order of the sum."""
-    if not domain or math.prod(domain) < 4 * graph.target.task_work:
+    if graph.target.gpu or not domain or math.prod(domain) < 4 * graph.target.task_work:
         return 0
     if any(x.names == {ix.axis_name(0)} and x.is_affine for x in index):
         return 0

@@ -29,6 +29,17 @@ from stridewise.ir import (
 from stridewise.passes.formula import Formula
 
 ELEMENTARY = Rules()
+BY_LIBRARY = Rules()  # a GPU's library is written for its special units, and goes first there
+
+
+@BY_LIBRARY.on(
+    *(ops.exponential, ops.exponential_minus_one, ops.exp2, ops.log, ops.log_plus_one, ops.log2),
+    *(ops.sine, ops.cosine, ops.tan, ops.atan2, ops.tanh),
+    *(ops.power, ops.rsqrt, ops.cbrt, ops.remainder),
+)
+def call_library(b: Builder, op: Op) -> Value | None:
+    return b(ops.library, *op.operands, op=op.kind.name) if op.result.dtype in (F32, F64) else None
+
 
 # Constants in parts short enough that their products with the multiples in use are exact.
 LN2 = {

@@ -18,11 +18,13 @@ class Materializer:
     """Emits expressions, given a signed integer tile for each variable and lookup.
 
     Leaves may differ in shape, being 0-d or of one other shape. What depends only on 0-d leaves
-    is computed once, in i64; the rest in i32 where its range allows.
+    is computed once, in i64; the rest, or with `narrow` all of it, in i32 where its range allows.
     """
 
-    def __init__(self, builder: Builder, leaf: Callable[[Atom], Value]) -> None:
-        self._builder, self._leaf = builder, leaf
+    def __init__(
+        self, builder: Builder, leaf: Callable[[Atom], Value], *, narrow: bool = False
+    ) -> None:
+        self._builder, self._leaf, self._narrow = builder, leaf, narrow
 
     def address(self, x: Expr) -> Value:
         """Like `integer`, for a sum that fits in 64 bits wherever it is used."""
@@ -56,7 +58,7 @@ class Materializer:
         terms.sort(key=lambda term: (term[0].shape, term[1] < 0))
         result = None
         for value, scale in terms:
-            dtype = _width([value], x)
+            dtype = self._width([value], x)
             if abs(scale) != 1:
                 value, scale = self._apply(ops.multiply, dtype, value, scale), 1
             if result is None:
@@ -64,7 +66,7 @@ class Materializer:
             else:
                 result = self._apply(ops.add if scale > 0 else ops.subtract, dtype, result, value)
         assert result is not None
-        dtype = _width([result], x)
+        dtype = self._width([result], x)
         return (
             self._apply(ops.add, dtype, result, x.constant)
             if x.constant
@@ -82,10 +84,10 @@ class Materializer:
             case ix.Min(arms) | ix.Max(arms):
                 values = [self.integer(arm) for arm in arms]
                 kind = ops.minimum if isinstance(atom, ix.Min) else ops.maximum
-                return self._apply(kind, _width(values, *arms), *values)
+                return self._apply(kind, self._width(values, *arms), *values)
             case ix.Select((condition, *both)):
                 values = [self.condition(condition), *map(self.integer, both)]
-                dtype, shape = _width(values, *both), max(value.shape for value in values)
+                dtype, shape = self._width(values, *both), max(value.shape for value in values)
                 values[1:] = [b.convert(value, dtype) for value in values[1:]]
                 return b(ops.select, *(b.splat(value, shape) for value in values))
             case ix.Mod(x, divisor):
@@ -127,7 +129,7 @@ class Materializer:
     def _divided(self, kind: OpKind, x: Expr, divisor: int) -> Value:
         """Powers of two round down. Other divisors round towards zero."""
         value = self.integer(x)
-        dtype = _width([value], x, ix.const(divisor))
+        dtype = self._width([value], x, ix.const(divisor))
         if divisor > limits(I64)[1]:
             raise TooWideError(x)
         if divisor.bit_count() == 1:
@@ -147,7 +149,7 @@ class Materializer:
         if isinstance(atom, ix.NonNegative):
             (y,) = atom.operands
             value, bound = self.integer(y - y.constant), -y.constant
-            dtype = _width([value], y - y.constant)
+            dtype = self._width([value], y - y.constant)
             if sign > 0:
                 return self._apply(ops.less_equal, dtype, bound, value)
             return self._apply(ops.less, dtype, value, bound)
@@ -158,7 +160,6 @@ class Materializer:
             result = self._apply(ops.and_, BOOL, result, other)
         return result
 
-
-def _width(values: Sequence[Value], *exprs: Expr) -> DType:
-    narrow = any(value.shape for value in values) and all(x.within(*limits(I32)) for x in exprs)
-    return I32 if narrow else I64
+    def _width(self, values: Sequence[Value], *exprs: Expr) -> DType:
+        wanted = self._narrow or any(value.shape for value in values)
+        return I32 if wanted and all(x.within(*limits(I32)) for x in exprs) else I64

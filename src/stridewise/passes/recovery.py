@@ -6,6 +6,8 @@ best range known, and that lookup is a symbol wherever its index is constant.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from stridewise import index as ix
@@ -45,10 +47,12 @@ class Recovery:
     any other is looked up. Below 64, every expression is safe to compute in 64 bits.
     """
 
-    def __init__(self, function: Block, *, exact_bits: int) -> None:
+    def __init__(
+        self, function: Block, *, exact_bits: int, ranges: Mapping[Value, range] = {}
+    ) -> None:
         self._exact_bits, self._unbounded = exact_bits, exact_bits >= 64
         self.wraps = exact_bits > 0
-        self._exprs: dict[Value, Expr] = {}
+        self._exprs = {x: _unexplained(x, span.start, span.stop - 1) for x, span in ranges.items()}
         self._constants: dict[Value, NDArray] = {}
         self._foldable: dict[Value, int] = {}  # by the place of its op in the program
         self._visit(function)
@@ -245,7 +249,7 @@ def _folds_as_it_runs(op: Op) -> bool:
     Float arithmetic is not: contraction or a reciprocal may move it across an integer.
     """
     tiles = [value.type for value in (*op.operands, *op.results) if isinstance(value.type, Tile)]
-    if not op.pure or op.kind in (ops.while_, ops.for_, ops.case):
+    if not op.pure or op.kind in (ops.while_, ops.for_, ops.case, ops.thread_id, ops.block_id):
         return False
     largest = LARGEST_FOLDED >> 4 if op.regions else LARGEST_FOLDED
     if any(tile.dtype not in COMPUTABLE or tile.size > largest for tile in tiles):

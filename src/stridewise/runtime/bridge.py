@@ -22,7 +22,7 @@ KEY_ATTRIBUTE = "kernel"
 _API_VERSION = (0, 3)  # the oldest whose layouts we use; jaxlib rejects any newer than its own
 _EXTENSION, _API, _CONTEXT, _ATTRIBUTES = 1, 2, 3, 20  # words of XLA_FFI_CallFrame
 _ERROR_CREATE, _STATE_SET = 6, 13  # words of XLA_FFI_Api
-_NOT_FOUND = 5
+_INTERNAL = 13  # an error code
 
 _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 
@@ -36,6 +36,25 @@ def load_kernel(key: str, make_llvm: Callable[[], str]) -> None:
 def _call_api(frame: Any, slot: int, *fields: int) -> Any:
     record = (ctypes.c_uint64 * (2 + len(fields)))(16 + 8 * len(fields), 0, *fields)
     return _Handler(words(frame[_API])[slot])(ctypes.addressof(record))
+
+
+def answer_handshake(frame: Any, state_type: int) -> bool:
+    """Whether this call is the one at registration, in which nothing else in the frame is valid."""
+    if frame[_EXTENSION]:
+        metadata, (major, minor) = words(words(frame[_EXTENSION])[3]), _API_VERSION
+        metadata[1], metadata[2], metadata[3] = 24, 0, major | minor << 32
+        metadata[4], metadata[5] = 0, state_type
+    return bool(frame[_EXTENSION])
+
+
+def key_in(frame: Any) -> str:
+    text, length = words(words(frame[_ATTRIBUTES])[0])[:2]
+    return ctypes.string_at(text, length).decode(errors="replace")
+
+
+def error(frame: Any, message: str) -> Any:
+    text = ctypes.create_string_buffer(f"stridewise: {message}".encode())
+    return _call_api(frame, _ERROR_CREATE, ctypes.addressof(text), _INTERNAL)
 
 
 class _Bridge:
@@ -59,18 +78,10 @@ class _Bridge:
 
     def _instantiate(self, address: int) -> Any:
         frame = words(address)
-        if frame[_EXTENSION]:  # the handshake at registration; nothing else in the frame is valid
-            metadata, (major, minor) = words(words(frame[_EXTENSION])[3]), _API_VERSION
-            metadata[1], metadata[2], metadata[3] = 24, 0, major | minor << 32
-            metadata[4], metadata[5] = 0, words(self.state_type)[0]
+        if answer_handshake(frame, words(self.state_type)[0]):
             return None
-        text, length = words(words(frame[_ATTRIBUTES])[0])[:2]
-        key = ctypes.string_at(text, length).decode(errors="replace")
-        if key not in native.descriptors:
-            message = ctypes.create_string_buffer(
-                f"stridewise: kernel {key} was not compiled in this process".encode()
-            )
-            return _call_api(frame, _ERROR_CREATE, ctypes.addressof(message), _NOT_FOUND)
+        if (key := key_in(frame)) not in native.descriptors:
+            return error(frame, f"kernel {key} was not compiled in this process")
         return _call_api(
             frame, _STATE_SET, frame[_CONTEXT], 0, self.state_type, native.descriptors[key]
         )

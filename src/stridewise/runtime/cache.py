@@ -41,7 +41,11 @@ def folder() -> Path:
 
 
 def cached_object(key: str, make_llvm: Callable[[], str]) -> bytes:
-    """An entry is a checksum of its key and its object, then the object."""
+    return cached(key, lambda: machine.compile_object(make_llvm()))
+
+
+def cached(key: str, make: Callable[[], bytes]) -> bytes:
+    """An entry is a checksum of its key and its content, then the content."""
     path = folder() / f"{key}.kernel"
     with contextlib.suppress(OSError):
         content = path.read_bytes()
@@ -50,7 +54,7 @@ def cached_object(key: str, make_llvm: Callable[[], str]) -> bytes:
             with contextlib.suppress(OSError):
                 os.utime(path)
             return image
-    image = machine.compile_object(make_llvm())
+    image = make()
     with contextlib.suppress(OSError):
         _write(path, _checksum(key, image) + image)
         _trim(path.parent)

@@ -49,6 +49,7 @@ def _load_each(buffer: NDArray, offsets: Any, mask: Any = None) -> Any:
 
 
 def _exchange(buffer: NDArray, offset: Any, *operands: Any, op: str, order: str) -> Any:
+    buffer = buffer.view(operands[0].dtype)
     old = buffer[_checked(buffer, offset)]
     buffer[offset] = ATOMICS[op](old, *operands)
     return old
@@ -104,7 +105,7 @@ load = OpKind("load", _infer_load, _load, pure=False)
 load_each = OpKind(
     "load_each", lambda buffer, at, *mask: Tile(at.shape, buffer.dtype), _load_each, pure=False
 )
-# exchange(buffer, offset, *operands) is an atomic on one integer, and gives the old one.
+# exchange(buffer, offset, *operands) is an atomic on one element's bits, and gives the old ones.
 exchange = OpKind("exchange", lambda buffer, at, new, *_, op, order: new, _exchange, pure=False)
 store = OpKind("store", _infer_store, _store, pure=False)
 prefetch = _effect("prefetch", lambda buffer, offset: [])

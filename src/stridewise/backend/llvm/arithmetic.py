@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeAlias
-
-from stridewise.backend.cpu.writer import Function, element_type, lanes_type, type_of, uniform
+from stridewise.backend.llvm.writer import (
+    Emission,
+    Function,
+    element_type,
+    lanes_type,
+    type_of,
+    uniform,
+)
 from stridewise.ir import (
     BOOL,
     F32,
@@ -20,11 +24,15 @@ from stridewise.ir import (
     ops,
 )
 
-Emission: TypeAlias = Callable[
-    [Function, Op], str | None
-]  # gives the result's name, if there is one
-
-_C_NAMES = {"sine": "sin", "cosine": "cos", "power": "pow"}
+_C_NAMES = {
+    "sine": "sin",
+    "cosine": "cos",
+    "power": "pow",
+    "remainder": "fmod",
+    "exponential": "exp",
+    "exponential_minus_one": "expm1",
+    "log_plus_one": "log1p",
+}
 
 
 def _by_type(dtype: DType, floats: str, signed: str, unsigned: str) -> str:
@@ -60,7 +68,7 @@ def _negate(f: Function, op: Op) -> str:
     )
 
 
-def _abs(f: Function, op: Op) -> str | None:
+def _abs(f: Function, op: Op) -> str | list[str] | None:
     if op.result.dtype.kind == "u":
         return f.names[op.operands[0]]
     return instruction("llvm.fabs", "llvm.abs, i1 false")(f, op)
@@ -80,7 +88,7 @@ def _quotient_by_doubles(f: Function, tile: Tile, a: str, b: str) -> str:
 def _division(floats: str, signed: str, unsigned: str) -> Emission:
     """As in XLA: x / 0 = -1, x % 0 = x, and the least integer over -1 is itself."""
 
-    def emit(f: Function, op: Op) -> str | None:
+    def emit(f: Function, op: Op) -> str | list[str] | None:
         (a, b), tile = op.operands, op.result.tile
         known = constant_of(b)
         if a.dtype in FLOATS or (known is not None and int(known) not in (0, -1)):
@@ -160,9 +168,9 @@ def _contraction(negated: int | None) -> Emission:
     return emit
 
 
-def _library(f: Function, op: Op) -> str:
+def library(f: Function, op: Op, prefix: str = "") -> str:
     element, tile = element_type(op.result.dtype), op.result.tile
-    name = _C_NAMES.get(op["op"], op["op"]) + "f" * (tile.dtype == F32)
+    name = prefix + _C_NAMES.get(op["op"], op["op"]) + "f" * (tile.dtype == F32)
     parameters = ", ".join([element] * len(op.operands))
     f.module.add(f"declare {element} @{name}({parameters}) nounwind memory(none)")
     if not tile.shape:
@@ -213,5 +221,5 @@ EMISSIONS: dict[OpKind, Emission] = {
     ops.bitcast: lambda f, op: f.let(
         f"bitcast {f.typed(op.operands[0])} to {type_of(op.result.type)}"
     ),
-    ops.library: _library,
+    ops.library: library,
 }

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
-from stridewise.ir import BOOL, F32, F64, DType, NDArray, Tile, Type, Value, signed
+from stridewise.ir import BOOL, F32, F64, DType, NDArray, Op, OpKind, Tile, Type, Value, signed
 
 
 def element_type(dtype: DType) -> str:
@@ -52,8 +53,13 @@ def lane_mask(lanes: Iterable[int | None]) -> str:
     return f"<{len(items)} x i32> <{', '.join(items)}>"
 
 
+# Writes an op's instructions, and gives the names of its results.
+Emission: TypeAlias = Callable[["Function", Op], str | list[str] | None]
+
+
 class Module:
-    def __init__(self) -> None:
+    def __init__(self, emissions: Mapping[OpKind, Emission]) -> None:
+        self.emissions = emissions
         self.definitions: dict[str, None] = {}
         self.scratch = 0  # the most bytes that any task needs
         self.serials = itertools.count()

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import importlib.resources
-
-from stridewise.backend.cpu.arithmetic import Emission
-from stridewise.backend.cpu.writer import (
+from stridewise.backend.llvm.writer import (
+    Emission,
     Function,
     constant,
     element_type,
@@ -17,7 +15,6 @@ from stridewise.backend.cpu.writer import (
 )
 from stridewise.ir import BOOL, Op, OpKind, Tile, Value, ops
 
-_STREAM = importlib.resources.files(__package__).joinpath("stream.ll").read_text()
 _ORDERS = {"relaxed": "monotonic"}
 
 
@@ -52,7 +49,7 @@ def _shuffle(f: Function, op: Op) -> str:
     return result
 
 
-def _address(f: Function, buffer: Value, offset: Value) -> str:
+def address_of(f: Function, buffer: Value, offset: Value) -> str:
     return f.let(f"getelementptr {memory_type(buffer.dtype)}, {f.typed(buffer)}, {f.typed(offset)}")
 
 
@@ -70,7 +67,7 @@ def _loaded(f: Function, tile: Tile, name: str) -> str:
 
 def _load(f: Function, op: Op) -> str:
     buffer, offset, *mask = op.operands
-    tile, address = op.result.tile, _address(f, buffer, offset)
+    tile, address = op.result.tile, address_of(f, buffer, offset)
     type, size = _stored_type(tile), tile.dtype.itemsize
     if mask:
         operands = f"ptr align {size} {address}", f.typed(mask[0]), f"{type} zeroinitializer"
@@ -82,7 +79,7 @@ def _load_each(f: Function, op: Op) -> str:
     tile, type = op.result.tile, _stored_type(op.result.tile)
     buffer, offsets, *mask = op.operands
     addresses = (
-        f"{lanes_type('ptr', tile)} align {tile.dtype.itemsize} {_address(f, buffer, offsets)}"
+        f"{lanes_type('ptr', tile)} align {tile.dtype.itemsize} {address_of(f, buffer, offsets)}"
     )
     every = f"{lanes_type('i1', tile)} {uniform(1, Tile(tile.shape, BOOL))}"
     return _loaded(
@@ -98,74 +95,31 @@ def _load_each(f: Function, op: Op) -> str:
     )
 
 
-def _exchange(f: Function, op: Op) -> str:
+def exchange(f: Function, op: Op, scope: str = "") -> str:
     buffer, offset, *operands = op.operands
-    address, order = f"ptr {_address(f, buffer, offset)}", _ORDERS.get(op["order"], op["order"])
+    address, order = f"ptr {address_of(f, buffer, offset)}", _ORDERS.get(op["order"], op["order"])
     values = ", ".join(map(f.typed, operands))
     if op["op"] == "compare_exchange":
         failing = "acquire" if "acq" in order else "monotonic"
-        both = f.let(f"cmpxchg {address}, {values} {order} {failing}")
+        both = f.let(f"cmpxchg {address}, {values} {scope} {order} {failing}")
         return f.let(f"extractvalue {{{type_of(op.result.type)}, i1}} {both}, 0")
     unsigned = op["op"] in ("max", "min") and op.result.dtype.kind == "u"
-    name = "xchg" if op["op"] == "exchange" else "u" * unsigned + op["op"]
-    return f.let(f"atomicrmw {name} {address}, {values} {order}")
-
-
-def _fence(f: Function, op: Op) -> None:
-    """Even a relaxed access must not be hoisted out of a loop that waits on it."""
-    f.do(f"fence {'acq_rel' if op['order'] == 'relaxed' else op['order']}")
-
-
-def _distance(f: Function, op: Op) -> str:
-    a, b = (f.let(f"ptrtoint {f.typed(buffer)} to i64") for buffer in op.operands)
-    return f.let(f"sub i64 {a}, {b}")
-
-
-def _print(f: Function, op: Op) -> None:
-    f.module.add("declare i32 @printf(ptr, ...)\ndeclare i32 @fflush(ptr)")
-    format = _global(f, op["format"].encode(errors="replace") + b"\0")
-    f.call("i32 (ptr, ...)", "printf", f"ptr {format}", *map(f.typed, op.operands))
-    f.call("i32", "fflush", "ptr null")
+    name = (
+        "xchg"
+        if op["op"] == "exchange"
+        else "u" * unsigned + "f" * (op.result.dtype.kind == "f") + op["op"]
+    )
+    return f.let(f"atomicrmw {name} {address}, {values} {scope} {order}")
 
 
 def _store(f: Function, op: Op) -> None:
     buffer, offset, value = op.operands
     type = _stored_type(value.tile)
     name = f.let(f"zext {f.typed(value)} to {type}") if value.dtype == BOOL else f.names[value]
-    f.do(f"store {type} {name}, ptr {_address(f, buffer, offset)}, align {value.dtype.itemsize}")
+    f.do(f"store {type} {name}, ptr {address_of(f, buffer, offset)}, align {value.dtype.itemsize}")
 
 
-def _run(f: Function, op: Op) -> tuple[str, str, str]:
-    to, at, source, start, count, *_ = op.operands
-    return (
-        _address(f, to, at),
-        _address(f, source, start),
-        f.let(f"mul {f.typed(count)}, {to.dtype.itemsize}"),
-    )
-
-
-def _copy(f: Function, op: Op) -> None:
-    to, source, size = _run(f, op)
-    moving, done = f.fresh("copy"), f.fresh("copied")
-    f.do(f"br i1 {f.let(f'icmp eq ptr {to}, {source}')}, label %{done}, label %{moving}")
-    f.start(moving)
-    f.do(f"call void @llvm.memcpy(ptr {to}, ptr {source}, i64 {size}, i1 false)")
-    f.do(f"br label %{done}")
-    f.start(done)
-
-
-def _stream(f: Function, op: Op) -> None:
-    f.module.add(_STREAM)
-    to, source, size = _run(f, op)
-    ends = ", ".join(map(f.typed, op.operands[-2:]))
-    f.do(f"call void @stream(ptr {to}, ptr {source}, i64 {size}, {ends})")
-
-
-def _prefetch(f: Function, op: Op) -> None:
-    f.do(f"call void @llvm.prefetch(ptr {_address(f, *op.operands)}, i32 0, i32 3, i32 1)")
-
-
-def _global(f: Function, data: bytes) -> str:
+def global_data(f: Function, data: bytes) -> str:
     name, escaped = f.fresh("@table"), "\\" + data.hex("\\")
     f.module.add(
         f'{name} = private constant [{len(data)} x i8] c"{escaped}", align {ops.CACHE_LINE}'
@@ -175,7 +129,7 @@ def _global(f: Function, data: bytes) -> str:
 
 def _table(f: Function, op: Op) -> str:
     f.literals.add(op.result)
-    return _global(f, op["value"].array.tobytes())
+    return global_data(f, op["value"].array.tobytes())
 
 
 EMISSIONS: dict[OpKind, Emission] = {
@@ -187,14 +141,8 @@ EMISSIONS: dict[OpKind, Emission] = {
     ops.load: _load,
     ops.load_each: _load_each,
     ops.store: _store,
-    ops.exchange: _exchange,
-    ops.fence: _fence,
-    ops.print_: _print,
+    ops.exchange: exchange,
     ops.retype: lambda f, op: f.names[op.operands[0]],
-    ops.distance: _distance,
-    ops.copy: _copy,
-    ops.stream: _stream,
-    ops.prefetch: _prefetch,
     ops.table: _table,
     ops.local: lambda f, op: f.allocate(f"[{op['size']} x {memory_type(op['dtype'])}]"),
     ops.carve: lambda f, op: f.let(

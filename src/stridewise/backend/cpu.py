@@ -1,0 +1,137 @@
+"""Loop-level IR as one LLVM module. It exports `@descriptor`, which `runtime/handler.ll` reads."""
+
+from __future__ import annotations
+
+import importlib.resources
+import mmap
+
+from stridewise.backend.llvm import control
+from stridewise.backend.llvm.control import emit_block
+from stridewise.backend.llvm.memory import address_of, global_data
+from stridewise.backend.llvm.writer import Emission, Function, Module, type_of
+from stridewise.ir import Op, OpKind, ops
+from stridewise.loops import Nests, Target
+
+_STREAM = importlib.resources.files(__package__).joinpath("stream.ll").read_text()
+HUGE_PAGES_FROM = 4 << 20  # bytes of an output; a fault on each small page costs more than a kernel
+
+
+def to_llvm(nests: Nests, target: Target) -> str:
+    module = Module(EMISSIONS)
+    f = Function(module)
+    *buffers, arena = nests.function.arguments
+    f.names[arena] = "%arena"
+    for k, buffer in enumerate(buffers):
+        f.names[buffer] = f.let(
+            f"load ptr, ptr {f.let(f'getelementptr ptr, ptr %buffers, i64 {k}')}"
+        )
+    for buffer, size in zip(buffers[::-1], nests.output_bytes[::-1], strict=False):
+        if size >= HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+            module.add("declare i32 @madvise(ptr, i64, i32)")
+            page = f.call("ptr", "llvm.ptrmask", f.typed(buffer), f"i64 {-mmap.PAGESIZE}")
+            f.call("i32", "madvise", f"ptr {page}", f"i64 {size}", f"i32 {mmap.MADV_HUGEPAGE}")
+    emit_block(f, nests.function)
+    f.finish("internal void @kernel(ptr %buffers, ptr %arena, ptr %team)")
+    sizes = (nests.arena + -nests.arena % ops.CACHE_LINE, module.scratch, target.threads)
+    fields = ", ".join(f"i64 {size}" for size in sizes)
+    module.add(f"@descriptor = constant {{ptr, i64, i64, i64}} {{ptr @kernel, {fields}}}")
+    widths = (
+        f'"{key}-vector-width"="{8 * target.vector_bytes}"' for key in ("prefer", "min-legal")
+    )
+    module.add(f"attributes #0 = {{ nounwind {' '.join(widths)} }}")
+    return module.text()
+
+
+def _for(f: Function, op: Op) -> list[str]:
+    """Outer counters are hidden from strength reduction.
+
+    It would keep a pointer for each row of each nest, all spilled, and take most of LLVM's time.
+    """
+    if not any(inner.kind is ops.for_ for inner in op.regions[0].walk()):
+        return control.for_(f, op)
+    hide = 'call i64 asm "", "=r,0"(i64 {}) nounwind memory(none)'
+    return control.for_(f, op, lambda counter: f.let(hide.format(counter)))
+
+
+def _parallel(f: Function, op: Op) -> list[str]:
+    """The region becomes a function of its own, and what it captures goes through a record."""
+    (region,), task, name = op.regions, Function(f.module), f.fresh("@task")
+    captured = region.captures()
+    task.literals = {value for value in captured if value in f.literals}
+    task.names = {value: f.names[value] for value in task.literals}
+    passed = [value for value in captured if value not in f.literals]
+    layout = f"{{{', '.join(type_of(value.type) for value in passed)}}}"
+    record = f.allocate(layout)
+    for k, value in enumerate(passed):
+        slot = f.let(f"getelementptr {layout}, ptr {record}, i32 0, i32 {k}")
+        f.do(f"store {f.typed(value)}, ptr {slot}")
+        field = task.let(f"getelementptr {layout}, ptr %record, i32 0, i32 {k}")
+        task.names[value] = task.let(f"load {type_of(value.type)}, ptr {field}")
+    emit_block(task, region, ["%number", "%scratch"])
+    if any(inner.kind is ops.stream for inner in region.walk()):
+        task.do("fence seq_cst")
+    task.finish(f"internal void {name}(ptr %record, i64 %number, ptr noalias %scratch)")
+    f.module.scratch = max(f.module.scratch, op["scratch"])
+    run = f.let("load ptr, ptr %team")
+    tasks = f"i64 {op['count']}, i64 {op['grain']}"
+    f.do(f"call void {run}(ptr %team, ptr {name}, ptr {record}, {tasks})")
+    return []
+
+
+def _run(f: Function, op: Op) -> tuple[str, str, str]:
+    to, at, source, start, count, *_ = op.operands
+    return (
+        address_of(f, to, at),
+        address_of(f, source, start),
+        f.let(f"mul {f.typed(count)}, {to.dtype.itemsize}"),
+    )
+
+
+def _copy(f: Function, op: Op) -> None:
+    to, source, size = _run(f, op)
+    moving, done = f.fresh("copy"), f.fresh("copied")
+    f.do(f"br i1 {f.let(f'icmp eq ptr {to}, {source}')}, label %{done}, label %{moving}")
+    f.start(moving)
+    f.do(f"call void @llvm.memcpy(ptr {to}, ptr {source}, i64 {size}, i1 false)")
+    f.do(f"br label %{done}")
+    f.start(done)
+
+
+def _stream(f: Function, op: Op) -> None:
+    f.module.add(_STREAM)
+    to, source, size = _run(f, op)
+    ends = ", ".join(map(f.typed, op.operands[-2:]))
+    f.do(f"call void @stream(ptr {to}, ptr {source}, i64 {size}, {ends})")
+
+
+def _prefetch(f: Function, op: Op) -> None:
+    f.do(f"call void @llvm.prefetch(ptr {address_of(f, *op.operands)}, i32 0, i32 3, i32 1)")
+
+
+def _distance(f: Function, op: Op) -> str:
+    a, b = (f.let(f"ptrtoint {f.typed(buffer)} to i64") for buffer in op.operands)
+    return f.let(f"sub i64 {a}, {b}")
+
+
+def _print(f: Function, op: Op) -> None:
+    f.module.add("declare i32 @printf(ptr, ...)\ndeclare i32 @fflush(ptr)")
+    format = global_data(f, op["format"].encode(errors="replace") + b"\0")
+    f.call("i32 (ptr, ...)", "printf", f"ptr {format}", *map(f.typed, op.operands))
+    f.call("i32", "fflush", "ptr null")
+
+
+def _fence(f: Function, op: Op) -> None:
+    """Even a relaxed access must not be hoisted out of a loop that waits on it."""
+    f.do(f"fence {'acq_rel' if op['order'] == 'relaxed' else op['order']}")
+
+
+EMISSIONS: dict[OpKind, Emission] = control.SHARED | {
+    ops.for_: _for,
+    ops.parallel: _parallel,
+    ops.copy: _copy,
+    ops.stream: _stream,
+    ops.prefetch: _prefetch,
+    ops.fence: _fence,
+    ops.distance: _distance,
+    ops.print_: _print,
+}

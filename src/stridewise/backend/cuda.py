@@ -1,0 +1,62 @@
+"""A kernel as an LLVM module for NVPTX. Only the few ops of threads differ from the CPU's."""
+
+from __future__ import annotations
+
+import functools
+
+from stridewise.backend.llvm import arithmetic, control, memory
+from stridewise.backend.llvm.writer import Emission, Function, Module, memory_type, type_of
+from stridewise.ir import Op, OpKind, Tile, ops
+from stridewise.ir.ops import Kernel
+
+ENTRY = "kernel"
+ALIGNMENT = 16  # XLA's buffers have at least this
+
+
+def to_llvm(kernel: Kernel, written: int = 0) -> str:
+    """XLA passes the arrays that a launch writes twice: as its last operands, and as results."""
+    module = Module(EMISSIONS)
+    f, arguments = Function(module), kernel.function.arguments
+    names = [f.fresh() for _ in arguments]
+    pointer = f"ptr noalias align {ALIGNMENT}"
+    types = (type_of(x.type) if isinstance(x.type, Tile) else pointer for x in arguments)
+    parameters = [f"{type} {name}" for type, name in zip(types, names, strict=True)]
+    kept = len(parameters) - written
+    parameters[kept:kept] = [f"ptr {f.fresh()}" for _ in range(written)]
+    control.emit_block(f, kernel.function, names)
+    f.finish(f"ptx_kernel void @{ENTRY}({', '.join(parameters)})")
+    threads = ",".join(map(str, kernel.block))
+    module.add(f'attributes #0 = {{ convergent nounwind "nvvm.reqntid"="{threads}" }}')
+    return module.text()
+
+
+def _register(name: str) -> Emission:
+    return lambda f, op: f.call("i32", f"llvm.nvvm.read.ptx.sreg.{name}.{'xyz'[op['axis']]}")
+
+
+def _shuffle(f: Function, op: Op) -> str:
+    mode, lane = ("bfly", op["distance"]) if op.kind is ops.butterfly else ("idx", 0)
+    operands = "i32 -1", f.typed(op.operands[0]), f"i32 {lane}", "i32 31"
+    return f.call("i32", f"llvm.nvvm.shfl.sync.{mode}.i32", *operands)
+
+
+def _shared(f: Function, op: Op) -> str:
+    name, type = f.fresh("@shared"), f"[{op['size']} x {memory_type(op['dtype'])}]"
+    f.module.add(f"{name} = internal addrspace(3) global {type} poison, align {ALIGNMENT}")
+    return f.let(f"addrspacecast ptr addrspace(3) {name} to ptr")
+
+
+def _barrier(f: Function, _: Op) -> None:
+    f.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
+
+
+EMISSIONS: dict[OpKind, Emission] = control.SHARED | {
+    ops.thread_id: _register("tid"),
+    ops.block_id: _register("ctaid"),
+    ops.butterfly: _shuffle,
+    ops.warp_broadcast: _shuffle,
+    ops.shared: _shared,
+    ops.barrier: _barrier,
+    ops.exchange: functools.partial(memory.exchange, scope='syncscope("device")'),
+    ops.library: functools.partial(arithmetic.library, prefix="__nv_"),
+}

@@ -1,0 +1,1 @@
+"""The same stages as a GPU's kernels, and the host program that launches them."""

@@ -1,0 +1,155 @@
+"""NVIDIA's side of compiling: libdevice, PTX, and what its assembler makes of that."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from stridewise.errors import InputError, UnsupportedError
+
+INSTALL = "install the extra: pip install 'stridewise[cuda]'"
+OLDEST = "sm_80"  # PTX for it assembles for every later architecture
+
+_VECTOR_INTEGER = re.compile(
+    r"I(MAD|ADD3?|SETP|MNMX|ABS|MUL)|VI(ADD|MNMX|ADDMNMX)|LEA|P?LOP3|SHF|SEL|PRMT|SGXT|MOV"
+)
+_INSTRUCTION = re.compile(r"\s+/\*\w+\*/\s+(?:@!?U?P\w+\s+)?([\w.]+)(?:.*(\.L_x_\d+))?")
+
+
+@functools.cache
+def find(relative: str) -> Path | None:
+    """A file of NVIDIA's wheels, or else of a CUDA toolkit."""
+    wheels = importlib.util.find_spec("nvidia")
+    homes = [
+        home
+        for folder in (wheels and wheels.submodule_search_locations) or ()
+        for home in sorted(Path(folder).glob("cu*"), reverse=True)
+    ]
+    homes += [Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]
+    found = next((home / relative for home in homes if (home / relative).is_file()), None)
+    on_path = shutil.which(Path(relative).name)
+    return found or (Path(on_path) if on_path else None)
+
+
+def _required(relative: str) -> Path:
+    if not (path := find(relative)):
+        raise UnsupportedError(f"NVIDIA's {Path(relative).name} was not found; {INSTALL}")
+    return path
+
+
+LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"
+
+
+@functools.cache
+def _machine() -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple("nvptx64-nvidia-cuda")
+    return target.create_target_machine(cpu=OLDEST, features="+ptx80", opt=3)
+
+
+def compile_ptx(text: str) -> str:
+    machine, context = _machine(), llvm.create_context()
+    modules = [llvm.parse_assembly(text, context)]
+    if "@__nv_" in text:
+        modules.append(llvm.parse_bitcode(_required(LIBDEVICE).read_bytes(), context))
+        for function in modules[1].functions:
+            if not function.is_declaration:
+                function.linkage = "linkonce_odr"  # so that what is unused goes
+    module, *libraries = modules
+    for each in modules:
+        each.triple, each.data_layout = machine.triple, str(machine.target_data)
+    for library in libraries:
+        module.link_in(library)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_unrolling = False  # the assembler does that
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    return str(machine.emit_assembly(module))
+
+
+def _run(tool: str, *arguments: str | Path) -> str:
+    done = subprocess.run([_required(f"bin/{tool}"), *arguments], capture_output=True, text=True)
+    if done.returncode:
+        raise InputError(f"{tool}: {' '.join(done.stderr.split())[:300]}")
+    return done.stdout + done.stderr
+
+
+@functools.cache
+def assembler_version() -> str:
+    """Empty if the tools that count instructions are not both here."""
+    return _run("ptxas", "--version") if find("bin/ptxas") and find("bin/nvdisasm") else ""
+
+
+@dataclass(frozen=True)
+class Assembly:
+    text: str
+    arch: str
+    registers: int
+    spilled: int  # bytes
+    instructions: list[str]
+    hot: int  # instructions in the longest loop that does not exit, or in all if there is none
+
+    @property
+    def counts(self) -> dict[str, int]:
+        names = Counter(name.partition(".")[0] for name in self.instructions)
+        parted = sum(name.startswith("BRA.DIV") for name in self.instructions)
+        return {
+            "registers": self.registers,
+            "bytes spilled": self.spilled,
+            "instructions": len(self.instructions),
+            "hot": self.hot,
+            "uniform": sum(n for name, n in names.items() if name[0] == "U" and name != "ULDC"),
+            "vector integer": sum(
+                n for name, n in names.items() if _VECTOR_INTEGER.fullmatch(name)
+            ),
+            "for divergence": names["BSSY"] + names["WARPSYNC"] + parted,
+        }
+
+    @property
+    def resident_warps(self) -> int:
+        most = 48 if self.arch.startswith("sm_12") else 64
+        return min(most, 4 * (512 // (self.registers + -self.registers % 8)))
+
+
+def check_architecture(arch: str) -> None:
+    if not re.fullmatch(r"sm_\d{2,3}[af]?", arch) or int(arch[3:].rstrip("af")) < int(OLDEST[3:]):
+        raise InputError(f"the architecture should be {OLDEST} or later, not {arch!r}")
+
+
+def assemble(ptx: str, arch: str) -> Assembly:
+    with tempfile.TemporaryDirectory() as folder:
+        source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx)
+        log = _run("ptxas", f"-arch={arch}", "-v", source, "-o", binary)
+        text = _run("nvdisasm", "-c", "-ndf", binary)
+    registers, spilled = (
+        int(re.findall(x, log)[0]) for x in (r"Used (\d+) reg", r"(\d+) bytes spill st")
+    )
+    names: list[str] = []
+    labels, loops = {}, []
+    for line in text.splitlines():
+        if line.startswith(".L_x_"):
+            labels[line.rstrip(":")] = len(names)
+        elif (found := _INSTRUCTION.match(line)) and found[1] != "NOP":
+            start = labels.get(found[2]) if found[1].startswith("BRA") else None
+            if start != len(names):  # a kernel ends in a branch to itself
+                names.append(found[1])
+                loops += (
+                    [len(names) - start]
+                    if start is not None and "EXIT" not in names[start:]
+                    else []
+                )
+    return Assembly(text, arch, registers, spilled, names, max(loops, default=len(names)))
