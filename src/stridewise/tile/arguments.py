@@ -88,7 +88,7 @@ class Marks:
 
 
 @functools.cache
-def _marks_of_fields(kind: type) -> list[Marks]:
+def _marks_of_fields(kind: Any) -> list[Marks]:
     names = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
     return [Marks.of(field.type, names) for field in dataclasses.fields(kind)]
 
@@ -191,7 +191,7 @@ class Binding:
         self.signature = tuple(signature)
 
     def _bind(self, value: Any, marks: Marks) -> Parameter:
-        kind = type(value)
+        kind: Any = type(value)
         if marks.constant:
             if kind is int:
                 return ConstantParameter(value, int)

@@ -109,7 +109,7 @@ def common_dtype(*operands: Any) -> DType:
     typed += [dtype_of(x) for x in operands if is_loose(x) and dtypes.category_of(x) > highest]
     if dtypes.uint64 in typed and highest < dtypes.Category.INTEGER:
         typed = [dtypes.uint64 if dtype.is_integer else dtype for dtype in typed]
-    dtype = functools.reduce(dtypes.promote, typed)
+    dtype: DType = functools.reduce(dtypes.promote, typed)
     for operand in operands:
         check_range(operand, dtype)
     return dtype

@@ -275,7 +275,8 @@ class Evaluator(abc.ABC):
                     return self._static_assert(*node.args)
                 case [ast.GeneratorExp() as generator] if callee is tuple:
                     return self._comprehension(generator)
-        arguments, keywords = list(self._spread(node.args)), {}
+        arguments = list(self._spread(node.args))
+        keywords: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             more = {keyword.arg: value} if keyword.arg else value
@@ -300,7 +301,7 @@ class Evaluator(abc.ABC):
             return self._construct(type(arguments[0]), [], values.fields_of(*arguments) | keywords)
         if callee is getattr and len(arguments) == 2:
             return self.attribute(arguments[0], values.expect(arguments[1], str, "the name"))
-        if callee is len and len(arguments) == 1 and (method := self._special(*arguments, "len")):
+        if callee is len and len(arguments) == 1 and (method := self._special(arguments[0], "len")):
             return self.call(method, [], {})
         if isinstance(callee, types.BuiltinFunctionType | type) and callee in operators.BUILTINS:
             return self._run(callee.__name__, operators.BUILTINS[callee], arguments, keywords)
@@ -339,7 +340,7 @@ class Evaluator(abc.ABC):
             return operators.on_constants(kind)(*arguments)
         if issubclass(kind, tuple) and hasattr(kind, "_fields"):
             return lift(self._run(kind.__name__, kind, arguments, keywords))
-        if not dataclasses.is_dataclass(kind) or not vars(kind).get("__dataclass_params__"):
+        if "__dataclass_params__" not in vars(kind):
             raise TileTypeError(f"Cannot call {kind.__name__} in a kernel")
         if not vars(kind)["__dataclass_params__"].frozen:
             raise TileTypeError(f"Only frozen dataclasses are supported, unlike {kind.__name__}")

@@ -45,7 +45,7 @@ def _definitions(source: str) -> list[Definition]:
 
 def _is_source_of(node: Definition, code: types.CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        first = min(part.lineno for part in (node, *node.decorator_list))
+        first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
         return (node.name, first) == (code.co_name, code.co_firstlineno)
     if ("<lambda>", node.lineno) != (code.co_name, code.co_firstlineno):
         return False
@@ -53,7 +53,7 @@ def _is_source_of(node: Definition, code: types.CodeType) -> bool:
     body = node.body
     start, stop = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
     return all(
-        start <= (line, column) and (last_line, last_column) <= stop  # type: ignore[operator]
+        start <= (line, column) and (last_line, last_column) <= stop
         for line, last_line, column, last_column in code.co_positions()
         if last_column
     )

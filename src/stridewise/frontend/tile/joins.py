@@ -79,7 +79,7 @@ def are_equal(a: Any, b: Any) -> bool:
         return repr(a) == repr(b)
     a, b = as_tile(a), as_tile(b)
     if a.literal is not None and b.literal is not None:
-        return a.literal.tobytes() == b.literal.tobytes()
+        return bool(a.literal.tobytes() == b.literal.tobytes())
     return a.literal is b.literal and a.value is b.value
 
 
@@ -107,7 +107,12 @@ def prune(function: Block) -> None:
             needs[op] = [*op.operands[:2]] if op.kind is ops.for_ else [*op.regions[0].results]
             for k in range(-len(op.results), 0):
                 carry = [op.results[k], *(region.arguments[k] for region in op.regions)]
-                sources = [op, op.operands[k], op.regions[-1].results[k], *carry]
+                sources: list[Value | ir.Op] = [
+                    op,
+                    op.operands[k],
+                    op.regions[-1].results[k],
+                    *carry,
+                ]
                 needs.update(dict.fromkeys(carry, sources))
     live: set[Value | ir.Op] = set()
     while pending:

@@ -148,7 +148,7 @@ class _Loop:
                 return Tile.of(results[positions[leaf.value]], leaf.dtype)
             return leaf
 
-        exits = {
+        exits: dict[Exit, Variables] = {
             Exit.END if exit is Exit.BREAK else exit: {
                 name: rebuild(x, map(outside, leaves(x))) for name, x in variables.items()
             }

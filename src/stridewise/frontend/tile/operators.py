@@ -83,7 +83,7 @@ def negation(value: Any, /) -> Any:
 
 
 def _all(conditions: list[Any]) -> Any:
-    result = True
+    result: Any = True
     for condition in map(truth, conditions):
         if condition is False:
             return False

@@ -18,7 +18,7 @@ from stridewise.frontend.tile.functions import Frame, Function, assigned_names, 
 from stridewise.frontend.tile.values import Range, Tile, describe, lift
 
 MOST_NESTED_CALLS = 1000
-_CONTEXT_MANAGER = contextlib.contextmanager(lambda: iter(())).__code__  # type: ignore[arg-type]
+_CONTEXT_MANAGER = contextlib.contextmanager(lambda: iter(())).__code__
 
 
 @dataclass
@@ -162,7 +162,8 @@ class Interpreter(Evaluator):
     def _for(self, node: ast.For) -> Flow | None:
         frame = self.frame
         if (items := self.static_items(node.iter)) is not None:
-            return self._unroll(node, items)
+            self._unroll(node, items)
+            return None
         if not isinstance(span := self.evaluate(node.iter), Range):
             raise TileTypeError(
                 f"Expected range() or ct.static_iter() after `in`, not {describe(span)}"

@@ -35,8 +35,8 @@ class Method:
         self.name = self.name or name
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
-        function: Callable[..., Any]
-        function = getattr(importlib.import_module(f"{__package__}.{self.module}"), self.name)
+        module = importlib.import_module(f"{__package__}.{self.module}")
+        function: Callable[..., Any] = vars(module)[self.name]
         if instance is None:
             return function
         if self.reflected:
