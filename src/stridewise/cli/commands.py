@@ -149,7 +149,10 @@ def run(
     fallback: Fallback = True,
     target: Target = "auto",
 ) -> None:
-    """Compile a function, run it on arrays from files, and save its results."""
+    """Compile a function, run it on arrays from files, and save its results.
+
+    `run SCRIPT.py [ARGS]...` instead runs a Python script, with its cuTile kernels on the CPU.
+    """
     import numpy as np
 
     from stridewise.cli import files
@@ -191,6 +194,13 @@ def bench(
 
 def main() -> None:
     try:
+        # A script's options and its errors of input and output are its own, so this comes first.
+        match sys.argv[1:]:
+            case ["run", script, *arguments] if script.endswith(".py"):
+                from stridewise.cli import scripts
+
+                scripts.run(script, arguments)
+                sys.exit(0)
         try:
             app()
         except MemoryError as error:

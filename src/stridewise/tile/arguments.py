@@ -174,11 +174,12 @@ class Binding:
     In `words`, an `AbstractArray` stands for its own address, counted in elements.
     """
 
-    __slots__ = ("_arrays", "_name", "_numbers", "_tables", "signature", "words")
+    __slots__ = ("_arrays", "_count", "_name", "_numbers", "_tables", "signature", "words")
 
     def __init__(self, parameters: dict[str, Marks], arguments: Sequence[Any]) -> None:
         self.words: list[Any] = []
         self._numbers: dict[object, int] = {}
+        self._count = 0  # of the numbers in use
         # For each array in memory: its parameter's name, number, address in bytes and layout.
         self._arrays: list[tuple[str, int, int, _Layout, ir.NDArray]] = []
         self._tables: list[ir.NDArray] = []
@@ -229,13 +230,17 @@ class Binding:
         self.words.append(word)
         return dtype
 
+    def _number(self, identity: object) -> int:
+        number = self._numbers.setdefault(identity, self._count)
+        self._count += number == self._count
+        return number
+
     def _array(self, array: Any, marks: Marks) -> ArrayParameter:
-        numbers = self._numbers
         if not isinstance(array, np.ndarray):
             if isinstance(array, AbstractArray):
                 layout = _layout(marks, np.dtype(array.dtype), array.shape, array.byte_strides)
                 self.words += (array, *layout.words)
-                return ArrayParameter(layout.type, numbers.setdefault(array, len(numbers)))
+                return ArrayParameter(layout.type, self._number(array))
             if not hasattr(type(array), "__dlpack__"):
                 raise TypeError(f"a list may hold only arrays, not {type(array).__name__}")
             array = buffers.from_dlpack(array)
@@ -245,7 +250,7 @@ class Binding:
         if misalignment and layout.span:
             raise ValueError(f"its address is not a multiple of {layout.itemsize} bytes")
         # The very same view, given twice, is one array to the kernel.
-        number = numbers.setdefault((address, layout.type.dtype, shape, strides), len(numbers))
+        number = self._number((address, layout.type.dtype, shape, strides))
         self.words += (place, *layout.words)
         self._arrays.append((self._name, number, address, layout, array))
         return ArrayParameter(layout.type, number)
@@ -255,7 +260,7 @@ class Binding:
             raise TypeError("an empty list has no dtype")
         if any(isinstance(array, AbstractArray) for array in arrays):
             raise TypeError("the arrays of a list must be in memory; use a tuple")
-        words, first, earlier = self.words, len(self._arrays), len(self._numbers)
+        words, first, shared = self.words, len(self._arrays), self._count
         self.words = []
         types, numbers = zip(*(self._array(array, marks) for array in arrays), strict=True)
         if len({(type.dtype, type.shape) for type in types}) > 1:
@@ -264,7 +269,7 @@ class Binding:
         strides = tuple(known[0] if len({*known}) == 1 else None for known in axes)
 
         # The members that are new share a number, so the signature is the same at any length.
-        shared = self._numbers.setdefault(object(), earlier)
+        self._count = shared + 1
         for key, number in self._numbers.items():
             self._numbers[key] = min(number, shared)
         rows, remaining = [], iter(self.words)

@@ -88,7 +88,7 @@ def truediv(x: Any, y: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any 
     check_float_hints(rounding_mode, flush_to_zero)
     if is_loose(x) and is_loose(y):
         return _fold(operator.truediv, x, y)
-    return apply(ops.divide, *unify(x, y, dtype=_floating(_numeric(x, y))))
+    return apply(ops.divide, *unify(x, y, dtype=_floating(common_dtype(x, y))))
 
 
 def _signs_differ(rest: Tile, divisor: Tile) -> Tile:

@@ -1,0 +1,52 @@
+"""Running a Python script with `stridewise.tile` in the place of `cuda.tile`."""
+
+import importlib
+import importlib.util
+import runpy
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+from stridewise import tile
+from stridewise.errors import InputError
+from stridewise.tile import hardware
+
+
+class _Submodules:
+    """Imports `cuda.tile.x` as the very module that `stridewise.tile.x` is, not as a copy."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name.rpartition(".")[0] != "cuda.tile" or name.split(".")[2] not in _SUBMODULES:
+            return None
+        return ModuleSpec(name, self)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = getattr(tile, module.__name__.rpartition(".")[2])
+
+
+_SUBMODULES = ("jax", *hardware.MODULES)
+
+
+def stand_in_for_cutile() -> None:
+    """Other `cuda.*` packages stay as they are."""
+    if importlib.util.find_spec("cuda"):
+        parent = importlib.import_module("cuda")
+    else:
+        parent = importlib.util.module_from_spec(ModuleSpec("cuda", None, is_package=True))
+    vars(parent)["tile"] = tile
+    sys.modules.update({"cuda": parent, "cuda.tile": tile})
+    sys.meta_path.insert(0, _Submodules())
+
+
+def run(script: str, arguments: Sequence[str]) -> None:
+    if not Path(script).is_file():
+        raise InputError(f"cannot read {script}: there is no such file")
+    stand_in_for_cutile()
+    sys.argv = [script, *arguments]
+    sys.path.insert(0, str(Path(script).resolve().parent))
+    runpy.run_path(script, run_name="__main__")
