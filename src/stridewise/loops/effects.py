@@ -38,7 +38,7 @@ def _load(graph: Graph, op: Op, effects: Effects) -> None:
     """What no block writes may be read at any time, and so inside the loops that use it."""
     result, padding = op.results[0], graph.term(op.operands[3])
     address, guard = _place(graph, op)
-    term: Term = Load.make(result.dtype, None, exprs=(address, guard))
+    term: Term = Load.make(result.dtype, view_of(op)["arrays"], exprs=(address, guard))
     if padding is not terms.constant(0, result.dtype):
         term = terms.choice(guard, term, padding)
     if effects.written.isdisjoint(view_of(op)["arrays"]):
@@ -54,7 +54,7 @@ def _store(graph: Graph, op: Op, _: Effects) -> None:
     extents, at = _squeezed(tile.shape)
     address, guard = ix.compose(_place(graph, op), at)
     store, body = (
-        Store(Outside(tile.dtype), (address,), guard=guard),
+        Store(Outside(tile.dtype, view_of(op)["arrays"]), (address,), guard=guard),
         terms.at(graph.term(tile), at),
     )
     graph.effects.append(Stage(spans_of(extents), body, store, len(graph.effects)))

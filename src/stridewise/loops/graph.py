@@ -148,9 +148,10 @@ class Graph:
                     )
                 if not isinstance(term, Read):
                     term = self.define(term, value.shape)
-            return terms.as_index(
-                terms.at(term, map(self._resolved, atom.operands)), min(lo, hi), max(lo, hi)
-            )
+            term = terms.at(term, map(self._resolved, atom.operands))
+            if isinstance(term.detail, Func) and term.detail.size > 1 and not term.names:
+                term = self.define(term, ())  # so that only this element has to be kept
+            return terms.as_index(term, min(lo, hi), max(lo, hi))
 
         return x if x.is_affine else ix.rewrite(x, resolve)
 

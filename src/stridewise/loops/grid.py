@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from stridewise.ir import I32, I64, INDEX, U8, Block, Buffer, Rewriter, Value, ops, remove_dead
 from stridewise.loops.buffers import Nests, PlanEmitter
+from stridewise.loops.forecasts import MOST_FORECASTS
+from stridewise.loops.terms import Array
 from stridewise.loops.frame import Frame
 from stridewise.loops.planner import plan_block
 from stridewise.loops.target import Target
@@ -29,6 +31,7 @@ def lower_grid(function: Block, target: Target) -> Nests:
     with b.region([INDEX, Buffer(U8)]) as task:
         number, scratch = task.arguments
         emitter = PlanEmitter(Frame(b, memory), scratch, target)
+        emitter.frame.history = emitter.allocate(Array((MOST_FORECASTS,), I64), "history")
         # Copies, which no store can alias, so that they stay in registers.
         inputs = [emitter.allocate(array, None) for array in plan.arguments]
         for k, buffer in enumerate(inputs[:-3]):

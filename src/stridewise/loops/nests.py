@@ -18,6 +18,7 @@ from stridewise import index as ix
 from stridewise.index import Expr, Index
 from stridewise.ir import INDEX, U8, Buffer, DType, Value, ops
 from stridewise.loops import terms
+from stridewise.loops.forecasts import forecasts, next_distance
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.intervals import NOWHERE_ELSE, Interval
 from stridewise.loops.plan import Nest, Stage, Sweep, framed
@@ -42,6 +43,7 @@ class SweepEmitter:
         self.last = len(sweep.extents) - 1
         self.streamed = {stage for stage in sweep.stages if is_streamed(sweep, stage, target)}
         self.prefetches = prefetches(sweep, target)
+        self.forecasts: dict[Nest, list[tuple[View, Expr]]] = defaultdict(list)
 
     def emit(self, allocate: Callable[[int, DType], Value]) -> None:
         """`allocate` gives memory for the rings of a sweep that stays on this thread."""
@@ -54,6 +56,7 @@ class SweepEmitter:
             self._tile(ix.ZERO, lambda size, dtype: b(ops.local, size=size, dtype=dtype))
             return
         if frame.memory:
+            self._forecast()
             with frame.loop(ix.ZERO, ix.const(count)) as number:
                 self._tile(number, allocate)
             return
@@ -68,6 +71,15 @@ class SweepEmitter:
         with b.region([INDEX, Buffer(U8)]) as task:
             self._tile(frame.bind(task.arguments[0], 0, count - 1), carve)
         b.emit(ops.parallel, count=count, grain=sweep.grain, scratch=used, regions=[task])
+
+    def _forecast(self) -> None:
+        located = terms.Redirection(lambda array, at: terms.read(self.views(array), at))
+        first = ix.binding(self.corner)
+        for nest, found in forecasts(self.sweep).items():
+            for dtype, address in found:
+                address = located.expr(address)
+                address += next_distance(self.frame, ix.substitute(address, first))
+                self.forecasts[nest].append((self.frame.outside(dtype), address))
 
     def _is_flushed(self, nest: Nest, stage: Stage) -> bool:
         """Whether a stored stage goes by way of its ring, because it computes more than it owns."""
@@ -214,7 +226,7 @@ class SweepEmitter:
                     for x in (stage.store.guard, *stage.store.index)
                 )
                 stores.append((self.views(stage.store.array), tuple(index_), term))
-        ahead = []
+        ahead = [(view, ix.substitute(x, ix.binding(real)), 1) for view, x in self.forecasts[nest]]
         for array, address, share in self.prefetches.get(nest, ()):
             first = ix.substitute(address, ix.binding(real)) + self.corner[-1]
             along = ix.floordiv(real[-1] - self.corner[-1], share)

@@ -104,10 +104,12 @@ class RoutineEmitter:
                 reach *= 2
             return values
 
-        def finish(at: Expr, values: Sequence[Value]) -> list[Value]:
-            """Store them, and give their last step in every lane."""
+        def store(at: Expr, values: Sequence[Value]) -> None:
             for buffer, value in zip(outputs, values, strict=True):
                 self._store(buffer, at, value)
+
+        def ends(values: Sequence[Value]) -> list[Value]:
+            """Their last step, in every lane."""
             last = tuple(width - across + lane % across for lane in range(width))
             return [b(ops.shuffle, x, lanes=last) if steps > 1 else x for x in values]
 
@@ -116,9 +118,12 @@ class RoutineEmitter:
             frame.loop(ix.ZERO, ix.const(inner), across) as column,
         ):
             start = row * length * inner + column
-            carries = finish(start, scanned(start))
+            store(start, first := scanned(start))
+            carries = ends(first)
             with b.region([INDEX, *(carry.type for carry in carries)]) as body:
                 at = start + frame.bind(body.arguments[0], 0, length) * inner
-                body.results = finish(at, combine(body.arguments[1:], scanned(at)))
+                store(at, combine(body.arguments[1:], own := scanned(at)))
+                # Combining a second time keeps the shuffles out of the chain from trip to trip.
+                body.results = combine(body.arguments[1:], ends(own))
             bounds = b.constant(steps), b.constant(length)
             b.emit(ops.for_, *bounds, *carries, step=steps, regions=[body])

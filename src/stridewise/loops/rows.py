@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from stridewise import index as ix
@@ -13,12 +13,13 @@ from stridewise.loops import terms
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.lanes import Lanes, lane_count
 from stridewise.loops.row import ROW, Row
-from stridewise.loops.speculation import speculations
+from stridewise.loops.speculation import at_both_ends, interior, straightened
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Fold, Read
 from stridewise.loops.versions import Stretch, residues, row_versions, stretches
 
 ROWS_AHEAD = 2
+LONG_ROW = 16  # vectors, from which a row that is partly outside an array is split there
 
 
 class RowEmitter:
@@ -26,8 +27,41 @@ class RowEmitter:
         self.frame, self.target = frame, target
 
     def speculating(self, row: Row, emit: Callable[[Row], None]) -> None:
-        tests, versions = zip(*speculations(row), strict=True)
-        self._cases(tests, [partial(emit, version) for version in versions])
+        tests, versions = zip(*straightened(row), strict=True)
+        self._cases(tests, [partial(self._bounded, version, emit) for version in versions])
+
+    def _bounded(self, row: Row, emit: Callable[[Row], None]) -> None:
+        facts, inner = interior(row)
+        width = self._width(row)
+        if not facts or width == 1 or len(row.span) == 1:
+            emit(row)
+            return
+        whole, *edges = stretches(inner.roots, ROW, row.span, width, general=False)
+        is_long = len(row.span) >= LONG_ROW * width and not (edges or whole.periodic)
+        if is_long and _has_unit_steps(inner, facts):
+            self._split(row, facts, inner, whole.width, emit)
+        else:
+            holds = ix.all_of(at_both_ends(fact, row) for fact in facts)
+            self._cases([holds], [partial(emit, inner), partial(emit, row)])
+
+    def _split(
+        self, row: Row, facts: Sequence[Expr], inner: Row, width: int, emit: Callable[[Row], None]
+    ) -> None:
+        """Whole vectors where the facts hold. Both edges share the code that tests them."""
+        frame, span = self.frame, row.span
+        within = self._within(inner, facts)
+        start = frame.fix(ix.minimum(within.start, row.stop))
+        count = ix.floordiv(ix.maximum(within.stop - start, 0), width)
+        stop = frame.fix(start + width * ix.select(within.guard, count, ix.ZERO))
+        with frame.loop(start, stop, width) as x:
+            self._vector(inner, frame.fix(x, span.start, span.stop - width), width)
+        with frame.loop(ix.ZERO, ix.const(2)) as side:
+            first, end = (
+                frame.fix(ix.select(ix.less(side, 1), *ends), span.start, span.stop)
+                for ends in ((row.start, stop), (start, row.stop))
+            )
+            with frame.when(ix.less(first, end)):
+                emit(dataclasses.replace(row, start=first, stop=end, prefetches=()))
 
     def versioned(self, row: Row, rows: Box, *, general: bool) -> None:
         """Choose among the row's versions by the variables in `rows`."""
@@ -131,7 +165,7 @@ class RowEmitter:
     def exact(self, row: Row) -> None:
         """Each element from `start` to `stop` once and in order, as an update in place needs."""
         frame, ((view, index, _),) = self.frame, row.stores
-        row = self._within_guard(row)
+        row = self._within(row, ix.conjuncts(row.guard))
         width = min(self._width(row), 1 << len(row.span).bit_length() - 1)
         start = row.start
         if width > 1 and ix.slope(view.address(index), ROW) and ROW not in row.guard.names:
@@ -142,10 +176,10 @@ class RowEmitter:
             with frame.loop(start, row.stop) as x:
                 self._vector(row, frame.fix(x, row.span.start, row.span.stop - 1), 1)
 
-    def _within_guard(self, row: Row) -> Row:
-        """Bounds on the place in the row become those of the loop."""
+    def _within(self, row: Row, facts: Iterable[Expr]) -> Row:
+        """Bounds on the place in the row become those of the loop, and the rest its guard."""
         start, stop, others = row.start, row.stop, []
-        for fact in ix.conjuncts(row.guard):
+        for fact in facts:
             bound = ix.bound_in(fact)
             if not bound or (step := ix.slope(bound, ROW)) not in (1, -1):
                 others.append(fact)
@@ -160,3 +194,13 @@ class RowEmitter:
             for x in (start, stop)
         )
         return dataclasses.replace(row, start=start, stop=stop, guard=ix.all_of(others))
+
+
+def _has_unit_steps(row: Row, facts: Sequence[Expr]) -> bool:
+    """Whether each fact bounds the place in the row, and each place is stored on its own."""
+    bounds = filter(None, map(ix.bound_in, facts))
+    return (
+        all(ix.slope(bound, ROW) in (-1, 0, 1) for bound in bounds)
+        and all(ix.slope(view.address(at), ROW) for view, at, _ in row.stores)
+        and ROW not in row.guard.names
+    )

@@ -1,7 +1,7 @@
 """Versions of a row for bounds that are known only at run time, as a tile kernel's are.
 
-One test for each row finds that no index wraps or is clamped along it, and another that all are
-inside their arrays. The row then runs with plain vector loads and stores.
+One test for each row finds that no index wraps or is clamped along it. Where all are also inside
+their arrays, the row runs with plain vector loads and stores.
 """
 
 from __future__ import annotations
@@ -16,24 +16,29 @@ from stridewise.loops.row import ROW, Row
 from stridewise.loops.terms import Load
 
 
-def speculations(row: Row) -> list[tuple[Expr, Row]]:
+def straightened(row: Row) -> list[tuple[Expr, Row]]:
     """Versions, fastest first, each with the condition for it. The last needs none."""
-    if len(row.span) == 1:
-        return [(ix.TRUE, row)]
     straight, tests = row, []
-    while found := next(filter(None, (_straightened(a, row) for a in _atoms(straight))), None):
+    while len(row.span) > 1 and (
+        found := next(filter(None, (_straightened(a, row) for a in _atoms(straight))), None)
+    ):
         atom, linear, test = found
         straight = _with(straight, {atom: linear})
         tests.append(test)
-    versions = [(ix.all_of(tests), straight)]
-    versions += [(ix.TRUE, dataclasses.replace(row, in_vectors=False))] if tests else []
-    known = {}
-    for fact in (fact for _, guard in _places(straight) for fact in ix.conjuncts(guard)):
+    if not tests:
+        return [(ix.TRUE, row)]
+    return [(ix.all_of(tests), straight), (ix.TRUE, dataclasses.replace(row, in_vectors=False))]
+
+
+def interior(row: Row) -> tuple[list[Expr], Row]:
+    """The bounds on its accesses, and what the row is wherever all of them hold."""
+    facts, known = [], {}
+    for fact in (fact for _, guard in _places(row) for fact in ix.conjuncts(guard)):
         if (bound := ix.bound_in(fact)) and ix.slope(bound, ROW) is not None:
             atom, sign = fact.terms[0]
             known[atom] = ix.const(sign > 0)
-            tests.append(_at_both_ends(fact, row))
-    return [(ix.all_of(tests), _with(straight, known)), *versions] if known else versions
+            facts.append(fact)
+    return facts, _with(row, known) if known else row
 
 
 def _places(row: Row) -> list[ix.Index]:
@@ -50,7 +55,7 @@ def _atoms(row: Row) -> list[ix.Atom]:
     ]
 
 
-def _at_both_ends(condition: Expr, row: Row) -> Expr:
+def at_both_ends(condition: Expr, row: Row) -> Expr:
     ends = row.span.start, row.span.stop - 1
     return ix.all_of(ix.substitute(condition, {ROW: ix.const(end)}) for end in ends)
 
@@ -63,11 +68,11 @@ def _straightened(atom: ix.Atom, row: Row) -> tuple[ix.Atom, Expr, Expr] | None:
         case ix.Mod(y, period) if period >= 4 * len(row.span):
             first = ix.substitute(y, {ROW: ix.const(row.span.start)})
             linear = y - first + ix.mod(first, period)
-            return atom, linear, _at_both_ends(ix.inside(linear, 0, period), row)
+            return atom, linear, at_both_ends(ix.inside(linear, 0, period), row)
         case ix.Min((a, b)) | ix.Max((a, b)) if (ROW in a.names) != (ROW in b.names):
             moving, fixed = (a, b) if ROW in a.names else (b, a)
             lead = moving - fixed if isinstance(atom, ix.Max) else fixed - moving
-            return atom, moving, _at_both_ends(ix.nonnegative(lead), row)
+            return atom, moving, at_both_ends(ix.nonnegative(lead), row)
     return None
 
 

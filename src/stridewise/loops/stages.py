@@ -25,6 +25,7 @@ from stridewise.loops.terms import FOLD_VARIABLE, Array, Fold, Func, Read, Sourc
 
 CHEAP = 8  # operations
 CHEAP_ON_A_GPU = 24
+SPARSE = 64
 STORE_COST = 1  # operations that keeping a value costs, besides one load for each reader
 DEEPEST = 80  # terms inlined within each other
 MOST_GROWTH = 12  # times the number of funcs that writing out short axes may make...
@@ -150,6 +151,8 @@ class _Inliner:
             return False
         if all(demand.repeats <= 2 * math.prod(shape) + 16 for demand in demands):
             again = len(demands) - 1
+            if terms.operations(body) <= CHEAP:  # then a reader of a few elements does not count
+                again = max(0, sum(SPARSE * d.repeats > math.prod(shape) for d in demands) - 1)
             if not again or again * terms.operations(body) <= len(demands) + STORE_COST:
                 return True
         if func in self.recomputed or (body is not func.body and is_view(body, len(shape))):

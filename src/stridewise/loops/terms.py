@@ -58,8 +58,9 @@ class Array(Source):
 class Outside(Array):
     """All of the process's memory, as a tile kernel writes to it. An index is an address."""
 
-    def __init__(self, dtype: DType) -> None:
+    def __init__(self, dtype: DType, arrays: Shape) -> None:
         super().__init__((ix.ADDRESSES,), dtype)
+        self.arrays = arrays  # the numbers of the arguments that are written
 
 
 class Func(Source):
@@ -115,7 +116,10 @@ class Read(Term):
 
 
 class Load(Term):
-    """The element of outside memory at an address where a guard holds, and elsewhere zero."""
+    """The element of outside memory at an address where a guard holds, and elsewhere zero.
+
+    Its detail numbers the arguments that it may read.
+    """
 
     __slots__ = ()
     __match_args__ = ("exprs",)
