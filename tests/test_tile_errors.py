@@ -52,6 +52,7 @@ def test_types_and_errors_are_cutiles(tmp_path):
     pairs = itertools.product(tiles, ("+", "/", "&", "<"), (*tiles, "300", "2.5"))
     bodies = [f"r = {x} {op} {y}" for x, op, y in pairs]
     bodies += [f"r = ct.{f}({x})" for f in ("sum", "exp", "argmax", "negative") for x in tiles]
+    bodies += ["r = ct.int32(3) + ct.int64(1)", "r = ct.cdiv(ct.float32(ct.bid(0)), 2)"]
     bodies += ["r = [1]", "r = ct.bid(3)", "r = ct.bid(0)[0]", "r = 1 if ct.bid(0) else 2.0"]
 
     def theirs(kernel):

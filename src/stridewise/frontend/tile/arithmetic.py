@@ -88,6 +88,8 @@ def truediv(x: Any, y: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any 
     check_float_hints(rounding_mode, flush_to_zero)
     if is_loose(x) and is_loose(y):
         return _fold(operator.truediv, x, y)
+    # The quotient is a float, so a loose integer need not fit the other operand's dtype.
+    x, y = (_fold(float, side) if is_loose(side) else side for side in (x, y))
     return apply(ops.divide, *unify(x, y, dtype=_floating(common_dtype(x, y))))
 
 
@@ -118,7 +120,7 @@ def _modulo(a: Tile, b: Tile) -> Tile:
 
 def _ceiling_divide(a: Tile, b: Tile) -> Tile:
     if a.dtype.is_float:
-        raise TileTypeError(f"cdiv() takes integers, not {a.dtype}")
+        return apply(ops.ceil, apply(ops.divide, a, b))
     quotient, rest, zero = apply(ops.divide, a, b), apply(ops.remainder, a, b), like(0, a)
     short = apply(ops.not_equal, rest, zero)
     if a.dtype.is_signed:
@@ -167,7 +169,8 @@ def pow_(x: Any, y: Any, /) -> Any:
 
 def atan2(x1: Any, x2: Any, /) -> Any:
     """The angle of the point (x2, x1)."""
-    return apply(ops.atan2, *unify(x1, x2, dtype=_floating(_numeric(x1, x2))))
+    a, b = unify(x1, x2)
+    return apply(ops.atan2, _float_only("atan2", a), b)
 
 
 def extreme(a: Tile, b: Tile, *, greatest: bool, propagate_nan: bool) -> Tile:
@@ -247,7 +250,7 @@ def _shift(python: Callable[..., Any], signed: OpKind, unsigned: OpKind, x: Any,
         if y > 1 << 16:
             raise TileValueError(f"The shift by {y} is out of range of any dtype")
         return _fold(python, x, y)
-    if dtype_of(x).is_float or dtype_of(y).is_float:
+    if not (dtype_of(x).is_integer and dtype_of(y).is_integer):
         raise TileTypeError(f"Shifts require integers, not {describe(x)} and {describe(y)}")
     a, b = unify(x, y, dtype=_numeric(x, y))
     return apply(signed if a.dtype.is_signed else unsigned, a, b)
@@ -318,7 +321,7 @@ def abs_(x: Any, /) -> Any:
     """|x|."""
     if is_loose(x):
         return abs(x)
-    tile = widen_bool(x)
+    tile = convert(x, unrestricted(dtype_of(x)))
     return apply(ops.abs_, tile) if tile.dtype.is_float or tile.dtype.is_signed else tile
 
 

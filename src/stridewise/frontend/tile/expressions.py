@@ -133,7 +133,7 @@ class Evaluator(abc.ABC):
         if (owner := self.frame.owner(name)) is None:
             return lift(self.frame.host_value(name))
         if name not in owner.variables:
-            raise TileTypeError(f"Undefined variable `{name}`: it is read before it is set")
+            raise TileSyntaxError(f"Undefined variable `{name}`: it is read before it is set")
         return usable(owner.variables[name])
 
     def assign(self, target: ast.expr, value: Any) -> None:

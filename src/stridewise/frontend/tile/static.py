@@ -33,7 +33,7 @@ def evaluate(node: ast.expr, frame: Frame, finish: Callable[[Any], Any] = lambda
         if isinstance(part, ast.NamedExpr):
             raise TileSyntaxError("An expression evaluated at compile time cannot assign variables")
         if isinstance(part, ast.Name) and (owner := frame.owner(part.id)):
-            names[part.id] = plain(owner.variables.get(part.id, Unusable("")))
+            names[part.id] = owner.variables.get(part.id, Unusable(""))
             if isinstance(names[part.id], Unusable):
                 del names[part.id]
     b = current()

@@ -12,6 +12,7 @@ whatever follows a region that holds accesses, a `fence`, or an atomic that is n
 from __future__ import annotations
 
 import contextvars
+import re
 import sys
 import types
 from collections.abc import Callable
@@ -167,7 +168,8 @@ def _atomic(tensor: _Tensor, _: None, mask: Any, *rest: Any, op: str, **__: Any)
 
 
 def _print(*values: Any, format: str) -> list[Any]:
-    sys.stdout.write(format.replace("%ll", "%") % tuple(x.item() for x in values))
+    format = re.sub(r"(%%)|(%[-+ #.\d]*)ll", r"\1\2", format)  # Python knows no lengths
+    sys.stdout.write(format % tuple(x.item() for x in values))
     return []
 
 
