@@ -133,5 +133,6 @@ EMISSIONS: dict[OpKind, Emission] = control.SHARED | {
     ops.prefetch: _prefetch,
     ops.fence: _fence,
     ops.distance: _distance,
+    ops.process_memory: lambda f, op: "null",
     ops.print_: _print,
 }

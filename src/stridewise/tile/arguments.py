@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import functools
 import inspect
 import struct
-import sys
-import typing
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +13,6 @@ import numpy as np
 
 from stridewise import ir
 from stridewise.frontend.tile import dtypes
-from stridewise.frontend.tile.declarations import (
-    ArrayAnnotation,
-    ConstantAnnotation,
-    ListAnnotation,
-    ScalarAnnotation,
-)
 from stridewise.frontend.tile.signatures import (
     ArrayParameter,
     ArrayType,
@@ -33,78 +24,21 @@ from stridewise.frontend.tile.signatures import (
 from stridewise.frontend.tile.values import fields_of, is_record
 from stridewise.index import Shape
 from stridewise.tile import buffers
-from stridewise.tile.buffers import AbstractArray
+from stridewise.tile.buffers import AbstractArray, Buffer
+from stridewise.tile.marks import Marks, marks_of_fields
 
+DEEPEST_NESTING = 64
 _FLOAT32 = struct.Struct("<f")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Marks:
-    """What a parameter's annotation says. `members` are those of a `tuple[...]`."""
-
-    constant: bool = False
-    integer: dtypes.DType = dtypes.int32
-    array: ArrayAnnotation = dataclasses.field(default_factory=ArrayAnnotation)
-    members: tuple[Marks, ...] | None = None
-    repeated: bool = False  # `tuple[member, ...]`
-
-    @classmethod
-    def of(cls, annotation: Any, names: dict[str, Any]) -> Marks:
-        if isinstance(annotation, typing.ForwardRef):
-            annotation = annotation.__forward_arg__
-        if isinstance(annotation, str):
-            try:
-                return cls.of(eval(annotation, names), names)
-            except (NameError, AttributeError, SyntaxError, TypeError):
-                # Names that only a type checker or an enclosing function sees cannot be resolved.
-                return cls(constant=annotation.partition("[")[0].endswith("Constant"))
-        found: dict[str, Any] = {}
-        for mark in getattr(annotation, "__metadata__", ()):
-            match mark:
-                case ConstantAnnotation():
-                    found["constant"] = True
-                case ScalarAnnotation(dtype):
-                    found["integer"] = dtype
-                case ArrayAnnotation():
-                    found["array"] = mark
-                case ListAnnotation():
-                    found["array"] = mark.element
-        if typing.get_origin(annotation) is typing.Annotated:
-            annotation = annotation.__origin__
-        members = typing.get_args(annotation)
-        if typing.get_origin(annotation) is list and members:
-            found.setdefault("array", cls.of(members[0], names).array)
-        elif typing.get_origin(annotation) is tuple and not found:
-            found["members"] = tuple(cls.of(x, names) for x in members if x is not ...)
-            found["repeated"] = ... in members
-        return cls(**found)
-
-    def of_members(self, count: int) -> Sequence[Marks]:
-        if self.members is None or self.repeated:
-            return (self.members or (self,)) * count
-        if len(self.members) != count:
-            raise TypeError(f"it is a tuple of {count}, but is annotated with {len(self.members)}")
-        return self.members
-
-
-@functools.cache
-def _marks_of_fields(kind: Any) -> list[Marks]:
-    names = vars(sys.modules[kind.__module__]) if kind.__module__ in sys.modules else {}
-    return [Marks.of(field.type, names) for field in dataclasses.fields(kind)]
-
-
-def marks_of_parameters(function: Any) -> dict[str, Marks]:
-    names = function.__globals__
-    parameters = inspect.signature(function, follow_wrapped=False).parameters
-    for name, parameter in parameters.items():
-        if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
-            raise TypeError(f"A kernel's parameters must be positional, unlike `{name}`")
-    return {name: Marks.of(parameter.annotation, names) for name, parameter in parameters.items()}
+class _TooLarge(ValueError, OverflowError):
+    """A bad value, for which cuTile raises an OverflowError."""
 
 
 class _Layout(NamedTuple):
     type: ArrayType
-    words: Shape  # all but the address
+    sizes: Shape  # the extents, then the strides in elements
+    words: Shape  # those of the sizes that the type leaves open
     itemsize: int
     span: int  # in bytes, from the start of the first element to the end of the last
     nested: bool  # each stride clears all the lesser ones, so that no two elements meet
@@ -113,7 +47,14 @@ class _Layout(NamedTuple):
 def _static_axes(axes: Shape, rank: int) -> set[int]:
     if not all(-rank <= axis < rank for axis in axes):
         raise ValueError(f"its annotation names the axes {axes}, but its rank is {rank}")
-    return {axis % rank for axis in axes}
+    if len(distinct := {axis % rank for axis in axes}) < len(axes):
+        raise ValueError(f"its annotation names a duplicate axis in {axes}")
+    return distinct
+
+
+def _open_sizes(type: ArrayType, sizes: Shape) -> Shape:
+    pairs = zip(sizes, (*type.shape, *type.strides), strict=True)
+    return tuple(size for size, known in pairs if known is None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -127,26 +68,26 @@ def _layout(marks: Marks, numpy_dtype: ir.DType, shape: Shape, byte_strides: Sha
             if stride < 0 or stride % itemsize:
                 problem = "negative" if stride < 0 else "not whole numbers of elements"
                 raise ValueError(f"its strides {byte_strides} are {problem}")
-        elif axis == rank - 1 or stride < 0:  # it is never used, so it may as well be the fast one
+        elif stride <= 0:  # it is never used, so it may as well be the fast one
             strides[axis] = 1
-    if not dtypes.fits(max((*shape, *strides), default=0), annotation.index_dtype):
-        raise ValueError("its shape or strides exceed int32: annotate it with ct.IndexedWithInt64")
+    sizes = (*shape, *strides)
+    if not dtypes.fits(max(sizes, default=0), annotation.index_dtype):
+        raise _TooLarge("its shape or strides exceed int32: annotate it with ct.IndexedWithInt64")
 
     fixed_extents = _static_axes(annotation.static_shape_dims, rank)
     fixed_strides = _static_axes(annotation.static_stride_dims, rank)
-    known_shape = tuple(n if axis in fixed_extents else None for axis, n in enumerate(shape))
-    known_strides = tuple(
-        n if n == 1 or k in fixed_strides else None for k, n in enumerate(strides)
+    type = ArrayType(
+        dtype,
+        annotation.index_dtype,
+        tuple(n if axis in fixed_extents else None for axis, n in enumerate(shape)),
+        tuple(n if n == 1 or axis in fixed_strides else None for axis, n in enumerate(strides)),
     )
-    sizes = zip((*shape, *strides), (*known_shape, *known_strides), strict=True)
-    words = tuple(size for size, known in sizes if known is None)
-
     span, nested = 1, True
     for stride, extent in sorted(zip(strides, shape, strict=True)):
         nested &= extent <= 1 or stride >= span
         span += (extent - 1) * stride
-    type = ArrayType(dtype, annotation.index_dtype, known_shape, known_strides)
-    return _Layout(type, words, itemsize, 0 if 0 in shape else span * itemsize, nested)
+    span = 0 if 0 in shape else span * itemsize
+    return _Layout(type, sizes, _open_sizes(type, sizes), itemsize, span, nested)
 
 
 def _float32_bits(value: float) -> int:
@@ -156,14 +97,14 @@ def _float32_bits(value: float) -> int:
         return _float32_bits(np.inf if value > 0 else -np.inf)
 
 
+def _can_be_constant(value: Any) -> bool:
+    simple = isinstance(value, int | float | str | enum.Enum | np.number | np.bool_ | None)
+    return simple or bool(dtypes.recognize(value)) or inspect.isfunction(value)
+
+
 def _constant(value: Any) -> ConstantParameter:
-    if not (
-        value is None
-        or isinstance(value, int | float | str | enum.Enum | np.number | np.bool_)
-        or dtypes.recognize(value)
-        or inspect.isfunction(value)
-    ):
-        raise TypeError(f"a value of type {type(value).__name__} is not supported")
+    if not _can_be_constant(value):
+        raise TypeError(f"a value of type {type(value).__name__} cannot be a constant")
     # All NaNs become one object, or none would ever be found in the cache.
     return ConstantParameter(np.nan if value != value else value, repr(value))
 
@@ -172,17 +113,27 @@ class Binding:
     """The arguments of one launch, taken apart.
 
     In `words`, an `AbstractArray` stands for its own address, counted in elements.
+    Arrays are numbered as they come, except that a view that was seen before keeps its number.
     """
 
-    __slots__ = ("_arrays", "_count", "_name", "_numbers", "_tables", "signature", "words")
+    __slots__ = (
+        "_count",
+        "_name",
+        "_numbers",
+        "_read_only",
+        "arrays",
+        "signature",
+        "tables",
+        "words",
+    )
 
     def __init__(self, parameters: dict[str, Marks], arguments: Sequence[Any]) -> None:
         self.words: list[Any] = []
+        self.arrays: list[tuple[str, int, Buffer, _Layout]] = []  # by parameter name and number
+        self.tables: list[ir.NDArray] = []  # of lists; the words hold only their addresses
         self._numbers: dict[object, int] = {}
-        self._count = 0  # of the numbers in use
-        # For each array in memory: its parameter's name, number, address in bytes and layout.
-        self._arrays: list[tuple[str, int, int, _Layout, ir.NDArray]] = []
-        self._tables: list[ir.NDArray] = []
+        self._count = 0
+        self._read_only: dict[int, str] = {}  # the names of such abstract arrays
         signature = []
         try:
             for (self._name, marks), argument in zip(parameters.items(), arguments, strict=True):
@@ -191,28 +142,40 @@ class Binding:
             raise type(error)(f"Invalid kernel argument `{self._name}`: {error}") from None
         self.signature = tuple(signature)
 
-    def _bind(self, value: Any, marks: Marks) -> Parameter:
+    def _bind(self, value: Any, marks: Marks, depth: int = 0) -> Parameter:
         kind: Any = type(value)
+        if marks.members is not None and kind is not tuple:
+            raise TypeError(f"its annotation wants a tuple, not {kind.__name__}")
         if marks.constant:
             if kind is int:
                 return ConstantParameter(value, int)
-        elif kind is np.ndarray:
+        elif kind is np.ndarray or kind is AbstractArray or hasattr(kind, "__dlpack__"):
             return self._array(value, marks)
-        if isinstance(value, tuple):
-            return GroupParameter(kind, tuple(map(self._bind, value, marks.of_members(len(value)))))
-        if kind is not AbstractArray and is_record(value):
-            fields = fields_of(value)
-            each = [marks] * len(fields) if marks.constant else _marks_of_fields(kind)
-            return GroupParameter(kind, tuple(map(self._bind, fields.values(), each)), (*fields,))
-        if marks.constant or isinstance(value, enum.Enum):
-            return _constant(value)
-        if isinstance(value, int | float | np.generic):
+        elif kind is int or kind is float or kind is bool or isinstance(value, np.generic):
             return self._scalar(value, marks)
-        if isinstance(value, list):
+        if kind is tuple or is_record(value):
+            return self._group(value, marks, depth + 1)
+        if marks.constant:
+            return _constant(value)
+        if kind is list:
             return self._list(value, marks)
-        if kind is AbstractArray or hasattr(kind, "__dlpack__"):
-            return self._array(value, marks)
-        return _constant(value)
+        if isinstance(value, int | float):
+            return self._scalar(value, marks)
+        if _can_be_constant(value):
+            raise TypeError(f"{value!r} needs a parameter that is annotated with ct.Constant")
+        raise TypeError(f"a value of type {kind.__name__} is not supported")
+
+    def _group(self, value: Any, marks: Marks, depth: int) -> GroupParameter:
+        if depth > DEEPEST_NESTING:
+            raise ValueError(f"it is nested more than {DEEPEST_NESTING} deep")
+        kind: Any = type(value)
+        if kind is tuple:
+            names, each = None, marks.of_members(len(value))
+        else:
+            names, value = (*fields_of(value),), fields_of(value).values()
+            each = [marks] * len(names) if marks.constant else marks_of_fields(kind)
+        members = (self._bind(*pair, depth) for pair in zip(value, each, strict=True))
+        return GroupParameter(kind, tuple(members), names)
 
     def _scalar(self, value: Any, marks: Marks) -> dtypes.DType:
         if isinstance(value, float):
@@ -221,7 +184,7 @@ class Binding:
             dtype, word = dtypes.bool_ if type(value) is bool else marks.integer, int(value)
             if not dtypes.fits(word, dtype):
                 advice = ": annotate it with ct.ScalarInt64" if dtype is dtypes.int32 else ""
-                raise ValueError(f"{value} does not fit in {dtype}{advice}")
+                raise _TooLarge(f"{value} is too large for {dtype}{advice}")
         elif value.dtype in dtypes.FROM_NUMPY:
             dtype = dtypes.FROM_NUMPY[value.dtype]
             word = int.from_bytes(value.tobytes(), "little", signed=True)
@@ -230,75 +193,67 @@ class Binding:
         self.words.append(word)
         return dtype
 
-    def _number(self, identity: object) -> int:
-        number = self._numbers.setdefault(identity, self._count)
-        self._count += number == self._count
-        return number
-
     def _array(self, array: Any, marks: Marks) -> ArrayParameter:
-        if not isinstance(array, np.ndarray):
-            if isinstance(array, AbstractArray):
-                layout = _layout(marks, np.dtype(array.dtype), array.shape, array.byte_strides)
-                self.words += (array, *layout.words)
-                return ArrayParameter(layout.type, self._number(array))
-            if not hasattr(type(array), "__dlpack__"):
-                raise TypeError(f"a list may hold only arrays, not {type(array).__name__}")
-            array = buffers.from_dlpack(array)
-        shape, strides, address = array.shape, array.strides, array.ctypes.data
-        layout = _layout(marks, array.dtype, shape, strides)
-        place, misalignment = divmod(address, layout.itemsize)
-        if misalignment and layout.span:
-            raise ValueError(f"its address is not a multiple of {layout.itemsize} bytes")
-        # The very same view, given twice, is one array to the kernel.
-        number = self._number((address, layout.type.dtype, shape, strides))
+        self._count += 1
+        if type(array) is AbstractArray:
+            layout = _layout(marks, array.dtype, array.shape, array.byte_strides)
+            place, number = array, self._numbers.setdefault(array, self._count)
+            if not array.writeable:
+                self._read_only[number] = self._name
+        else:
+            place, number, layout = self._in_memory(array, marks)
         self.words += (place, *layout.words)
-        self._arrays.append((self._name, number, address, layout, array))
         return ArrayParameter(layout.type, number)
 
+    def _in_memory(self, array: Any, marks: Marks) -> tuple[Any, int, _Layout]:
+        """An array's address in elements, its number and its layout."""
+        buffer = buffers.locate(array)
+        layout = _layout(marks, buffer.dtype, buffer.shape, buffer.strides)
+        place, misalignment = divmod(buffer.address, layout.itemsize)
+        if misalignment and layout.span:
+            raise ValueError(f"its address is not a multiple of {layout.itemsize} bytes")
+        number = self._numbers.setdefault((place, layout.type.dtype, layout.sizes), self._count)
+        self.arrays.append((self._name, number, buffer, layout))
+        return place, number, layout
+
     def _list(self, arrays: list[Any], marks: Marks) -> ListParameter:
+        """The members that are new share a number, so the signature is the same at any length."""
         if not arrays:
             raise TypeError("an empty list has no dtype")
-        if any(isinstance(array, AbstractArray) for array in arrays):
-            raise TypeError("the arrays of a list must be in memory; use a tuple")
-        words, first, shared = self.words, len(self._arrays), self._count
-        self.words = []
-        types, numbers = zip(*(self._array(array, marks) for array in arrays), strict=True)
+        self._count += 1
+        members = (self._in_memory(array, marks) for array in arrays)
+        places, numbers, layouts = zip(*members, strict=True)
+        types = {layout.type for layout in layouts}
         if len({(type.dtype, type.shape) for type in types}) > 1:
             raise TypeError("the arrays of a list must agree in dtype, rank and static extents")
         axes = zip(*(type.strides for type in types), strict=True)
         strides = tuple(known[0] if len({*known}) == 1 else None for known in axes)
-
-        # The members that are new share a number, so the signature is the same at any length.
-        self._count = shared + 1
-        for key, number in self._numbers.items():
-            self._numbers[key] = min(number, shared)
-        rows, remaining = [], iter(self.words)
-        for k, type in enumerate(types, first):
-            name, number, *rest = self._arrays[k]
-            self._arrays[k] = (name, min(number, shared), *rest)  # type: ignore[assignment]
-            row = [next(remaining) for _ in range(1 + type.shape.count(None))]
-            own = [next(remaining) if stride is None else stride for stride in type.strides]
-            rows.append(row + [n for n, known in zip(own, strides, strict=True) if known is None])
-        self._tables.append(table := np.array(rows, np.int64))
-        self.words = [*words, table.ctypes.data // table.itemsize, len(rows)]
-        aliases = tuple(sorted({min(number, shared) for number in numbers}))
-        return ListParameter(types[0]._replace(strides=strides), aliases, -1)
+        common = types.pop()._replace(strides=strides)
+        pairs = zip(places, layouts, strict=True)
+        table = np.array([(place, *_open_sizes(common, x.sizes)) for place, x in pairs], np.int64)
+        self.tables.append(table)
+        self.words += (table.ctypes.data // table.itemsize, len(table))
+        self._count += 1
+        return ListParameter(common, tuple(sorted({*numbers})), self._count)
 
     def check_writes(self, written: frozenset[int]) -> None:
         """Refuse arrays that the kernel may write but must not."""
-        for name, number, start, layout, array in self._arrays:
+        for number, name in self._read_only.items():
+            if number in written:
+                raise ValueError(f"The kernel writes to `{name}`, an input: wrap it in InputOutput")
+        for name, number, buffer, layout in self.arrays:
             if number not in written or not layout.span:
                 continue
-            if not array.flags.writeable:
+            if not buffer.writeable:
                 raise ValueError(f"The kernel writes to `{name}`, which is read-only")
-            if not layout.nested and buffers.overlaps_itself(array):
+            if not layout.nested and buffer.overlaps_itself():
                 raise ValueError(
                     f"The kernel writes to `{name}`, whose elements overlap each other"
                 )
-            stop = start + layout.span
-            for other_name, other_number, other_start, other_layout, other in self._arrays:
-                near = other_start < stop and start < other_start + other_layout.span
-                if near and other_number != number and buffers.overlap(array, other):
+            start, stop = buffer.address, buffer.address + layout.span
+            for other_name, other_number, other, other_layout in self.arrays:
+                near = start - other_layout.span < other.address < stop
+                if near and other_number != number and buffer.overlaps(other):
                     raise ValueError(
                         f"The kernel writes to `{name}`, which overlaps `{other_name}`: "
                         "pass a copy, or exactly the same view for both"

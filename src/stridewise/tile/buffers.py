@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import types
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,23 +18,65 @@ from stridewise.ir import DType, NDArray
 
 _CPU, _PINNED = 1, 3
 _READ_ONLY = 1
+_HEADER = object.__basicsize__
 _DLPACK_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool"}
 _DLPACK_KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
 _BY_NAME = {dtype.name: dtype for dtype in dtypes.FROM_NUMPY}
 
 
+class Buffer(NamedTuple):
+    """Strided memory, which lasts as long as its `owner`. Address and strides count bytes."""
+
+    address: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    writeable: bool
+    owner: object
+
+    def overlaps(self, other: Buffer) -> bool:
+        return _overlap(self._outline(), other._outline())
+
+    def overlaps_itself(self) -> bool:
+        """Two indices that meet first differ along some axis, where one may as well be 0."""
+        parts = (self._outline()[(0,) * axis] for axis in range(len(self.shape)))
+        return any(_overlap(part[:1], part[1:]) for part in parts)
+
+    def _outline(self) -> NDArray:
+        """For NumPy to do arithmetic on addresses with. Its elements are never read."""
+        interface = {
+            "version": 3,
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"<u{self.dtype.itemsize}",
+            "data": (self.address, True),
+        }
+        return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+def _overlap(a: NDArray, b: NDArray) -> bool:
+    """Whether two arrays share an element. Where that is too hard to decide, they are said to."""
+    try:
+        return np.shares_memory(a, b, max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
 @dataclass(frozen=True, eq=False)
 class AbstractArray:
-    """An array that has no memory yet. It overlaps no other. Strides count elements."""
+    """A row-major array that has no memory yet. It overlaps no other."""
 
     dtype: DType
     shape: Shape
-    strides: Shape | None = None  # row-major by default
+    writeable: bool
 
     @property
     def byte_strides(self) -> Shape:
-        strides = _row_major(self.shape) if self.strides is None else self.strides
-        return tuple(stride * np.dtype(self.dtype).itemsize for stride in strides)
+        return _in_bytes(_row_major(self.shape), self.dtype)
+
+
+def _in_bytes(strides: Iterable[int], dtype: DType) -> Shape:
+    return tuple([stride * dtype.itemsize for stride in strides])
 
 
 def _row_major(shape: Shape) -> Shape:
@@ -64,6 +108,7 @@ class _VersionedTensor(ctypes.Structure):
     )
 
 
+_word_at = ctypes.c_size_t.from_address
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
@@ -72,10 +117,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c
 )
 
 
-def from_dlpack(source: Any) -> NDArray:
-    """A NumPy view of the same memory. NumPy's own import refuses bfloat16 and float8."""
-    if getattr(source, "requires_grad", False):
-        source = source.detach()
+def _from_dlpack(source: Any) -> Buffer:
+    """NumPy's own import refuses bfloat16 and float8."""
     try:
         try:
             capsule = source.__dlpack__(max_version=(1, 0))
@@ -97,33 +140,38 @@ def from_dlpack(source: Any) -> NDArray:
     if dtype is None or tensor.lanes != 1:
         raise TypeError(f"its dtype {getattr(source, 'dtype', '')} is not supported")
     shape = tuple(tensor.shape[: tensor.rank]) if tensor.rank else ()
-    if 0 in shape:
-        return np.empty(shape, dtype)
     strides = tensor.strides[: tensor.rank] if tensor.strides else _row_major(shape)
-    interface = {
-        "version": 3,
-        "shape": shape,
-        "strides": tuple(stride * dtype.itemsize for stride in strides),
-        "typestr": f"<u{dtype.itemsize}",
-        "data": (tensor.data + tensor.byte_offset, read_only),
-    }
-    # The capsule is left unconsumed, so that it releases the tensor when the view dies.
-    owner = types.SimpleNamespace(__array_interface__=interface, capsule=capsule)
-    return np.asarray(owner).view(dtype)
+    address = tensor.data + tensor.byte_offset
+    # The capsule is left unconsumed, so that it releases the tensor when the buffer dies.
+    return Buffer(address, dtype, shape, _in_bytes(strides, dtype), not read_only, capsule)
 
 
-def overlap(a: NDArray, b: NDArray) -> bool:
-    """Whether two arrays share an element. Where that is too hard to decide, they are said to."""
+def _from_torch(tensor: Any) -> Buffer:
+    """PyTorch's DLPack export takes longer than all the rest of a launch."""
+    if (dtype := _torch_dtype(tensor.dtype)) is None or not tensor.is_cpu or tensor.is_neg():
+        return _from_dlpack(tensor.detach())
     try:
-        return np.shares_memory(a, b, max_work=100_000)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
+        address, strides = tensor.data_ptr(), _in_bytes(tensor.stride(), dtype)
+    except RuntimeError as error:
+        raise TypeError(f"it has no strided memory: {error}") from None
+    return Buffer(address, dtype, tuple(tensor.shape), strides, True, tensor)
 
 
-def overlaps_itself(array: NDArray) -> bool:
-    """Two indices that meet first differ along some axis, where one may as well be 0."""
-    for axis in range(array.ndim if array.size else 0):
-        rest = array[(0,) * axis]
-        if overlap(rest[:1], rest[1:]):
-            return True
-    return False
+@functools.cache
+def _torch_dtype(dtype: Any) -> DType | None:
+    return _BY_NAME.get(str(dtype).removeprefix("torch."))
+
+
+def locate(array: Any) -> Buffer:
+    """Where an array's elements lie. They are never copied."""
+    if isinstance(array, np.ndarray):
+        # NumPy's ABI puts the address right after the object's header; `array.ctypes` is slow.
+        address = _word_at(id(array) + _HEADER).value
+        return Buffer(
+            address, array.dtype, array.shape, array.strides, array.flags.writeable, array
+        )
+    if type(array).__module__ in ("torch", "torch.nn.parameter"):
+        return _from_torch(array)
+    if not hasattr(type(array), "__dlpack__"):
+        raise TypeError(f"expected an array in memory, not {type(array).__name__}")
+    return _from_dlpack(array.detach() if getattr(array, "requires_grad", False) else array)

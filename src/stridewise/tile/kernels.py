@@ -14,14 +14,15 @@ from stridewise.frontend.tile.declarations import ByTarget
 from stridewise.frontend.tile.signatures import Parameter, translate
 from stridewise.index import Shape
 from stridewise.passes.canonicalize import CANONICALIZE
-from stridewise.tile.arguments import Binding, Marks, marks_of_parameters
+from stridewise.tile.arguments import Binding
+from stridewise.tile.marks import Marks, marks_of_parameters
 
 MOST_BLOCKS = (1 << 31) - 1  # along one axis, as `bid` is an int32
 _HINTS: dict[str, Sequence[int]] = {
     "num_ctas": (1, 2, 4, 8, 16),
     "occupancy": range(1, 33),
     "opt_level": range(4),
-    "num_worker_warps": (4, 8),
+    "num_worker_warps": (1, 2, 4, 8, 16, 32),
 }
 
 
@@ -56,16 +57,16 @@ class kernel:
             raise TypeError(f"A kernel must be a Python function, not {type(function).__name__}")
         _check_hints(hints)
         functools.update_wrapper(self, function)
-        self.function = function
+        self._pyfunc = function  # under cuTile's name, which code in the wild reads
         self._specializations: dict[tuple[Parameter, ...], Specialization] = {}
 
     @functools.cached_property
     def _parameters(self) -> dict[str, Marks]:
-        return marks_of_parameters(self.function)
+        return marks_of_parameters(self._pyfunc)
 
     def replace_hints(self, **hints: Any) -> kernel:
         """The kernel with other hints, which shares this one's compiled code."""
-        other = kernel(self.function, **hints)
+        other = kernel(self._pyfunc, **hints)
         other._specializations = self._specializations
         return other
 
@@ -75,12 +76,12 @@ class kernel:
             raise TypeError(f"Kernel arguments must be a tuple, not {type(args).__name__}")
         if len(args) != len(self._parameters):
             raise TypeError(
-                f"The kernel {self.function.__name__}({', '.join(self._parameters)}) expects "
+                f"The kernel {self._pyfunc.__name__}({', '.join(self._parameters)}) expects "
                 f"{len(self._parameters)} arguments, but {len(args)} were given"
             )
         binding = Binding(self._parameters, args)
         if (found := self._specializations.get(binding.signature)) is None:
-            found = Specialization(*translate(self.function, binding.signature))
+            found = Specialization(*translate(self._pyfunc, binding.signature))
             self._specializations[binding.signature] = found
         return found, binding
 
@@ -92,10 +93,10 @@ def full_grid(grid: Any) -> Shape:
     """A grid's three extents."""
     if not isinstance(grid, tuple):
         raise TypeError(f"Grid must be a tuple, not {type(grid).__name__}")
-    if not 1 <= len(grid) <= 3:
-        raise ValueError(f"Grid must have 1 to 3 dimensions, not {len(grid)}")
+    if len(grid) > 3:
+        raise ValueError(f"Grid dimensions must be at most 3, not {len(grid)}")
     try:
-        x, y, z = (*map(operator.index, grid), 1, 1)[:3]
+        x, y, z = (*map(operator.index, grid), 1, 1, 1)[:3]
     except TypeError:
         raise TypeError(f"Grid must hold integers, not {grid!r}") from None
     if not (0 <= x <= MOST_BLOCKS and 0 <= y <= MOST_BLOCKS and 0 <= z <= MOST_BLOCKS):
@@ -105,7 +106,7 @@ def full_grid(grid: Any) -> Shape:
     return x, y, z
 
 
-def _require_kernel(function: Any) -> kernel:
+def require_kernel(function: Any) -> kernel:
     if not isinstance(function, kernel):
         raise TypeError(f"Expected a function decorated with @ct.kernel, not {function!r}")
     return function
@@ -122,7 +123,7 @@ def launch(
 ) -> None:
     """Run a kernel's blocks, and return when all are done. The stream may be anything."""
     extents = full_grid(grid)
-    specialization, binding = _require_kernel(kernel).specialize(args)
+    specialization, binding = require_kernel(kernel).specialize(args)
     binding.check_writes(specialization.written)
     if 0 not in extents:
         specialization.compiled.run(extents, binding.words)
@@ -130,7 +131,7 @@ def launch(
 
 def code_structured(kernel: kernel, args: Sequence[Any], optimized: bool = False) -> str:
     """The IR of a kernel for these arguments, as text."""
-    function = _require_kernel(kernel).specialize(args)[0].function
+    function = require_kernel(kernel).specialize(args)[0].function
     return ir.to_text(ir.rewrite(function, CANONICALIZE) if optimized else function)
 
 

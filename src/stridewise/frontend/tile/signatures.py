@@ -33,7 +33,6 @@ from stridewise.frontend.tile.values import (
     Tile,
     lift,
     make_record,
-    make_tuple,
 )
 
 _PYTHON_FRAMES_PER_CALL = 30
@@ -117,7 +116,7 @@ def _argument(parameter: Parameter) -> Any:
         case GroupParameter(kind, members, names):
             arguments = list(map(_argument, members))
             if names is None:
-                return make_tuple(kind, arguments)
+                return tuple(arguments)
             return make_record(kind, dict(zip(names, arguments, strict=True)))
 
 
@@ -137,7 +136,11 @@ def translate(kernel: types.FunctionType, parameters: Sequence[Parameter]) -> Tr
     emitter = Emitter(lambda: interpreter.frame.location())
     try:
         with emitter.active(), _room_to_recurse():
-            interpreter.inline(Function.of(kernel), list(map(_argument, parameters)), {})
+            source, arguments = Function.of(kernel), list(map(_argument, parameters))
+            # A launch gives even the keyword-only parameters by position.
+            count, names = kernel.__code__.co_argcount, [*source.signature.parameters]
+            keywords = dict(zip(names[count:], arguments[count:], strict=True))
+            interpreter.inline(source, arguments[:count], keywords)
             prune(function := emitter.finish())
             ir.verify(function)
         return Translation(function, frozenset(emitter.written))

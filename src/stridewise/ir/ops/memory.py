@@ -13,8 +13,8 @@ import numpy as np
 from stridewise.errors import VerificationError
 from stridewise.index import Shape
 from stridewise.ir.core import KINDS, Block, OpKind, require
-from stridewise.ir.ops.kernels import ATOMICS
-from stridewise.ir.types import INDEX, PREDICATE, U8, Buffer, DType, NDArray, Tile, Type
+from stridewise.ir.ops.kernels import ATOMICS, all_memory
+from stridewise.ir.types import I64, INDEX, PREDICATE, U8, Buffer, DType, NDArray, Tile, Type
 
 CACHE_LINE = 64
 UNWRITTEN = 0xFF  # what the interpreter fills fresh memory with: NaN, or -1
@@ -121,6 +121,8 @@ carve = OpKind("carve", lambda memory, offset, dtype, size: Buffer(dtype), _carv
 retype = OpKind(
     "retype", lambda memory, dtype: Buffer(dtype), lambda memory, dtype: memory.view(dtype)
 )
+# Starts before anything that is ever allocated, and is aligned for every dtype.
+process_memory = OpKind("process_memory", lambda: Buffer(U8), lambda: all_memory(I64).view(U8))
 # How many bytes after the second buffer the first one starts.
 distance = OpKind("distance", lambda a, b: INDEX, lambda a, b: a.ctypes.data - b.ctypes.data)
 local = OpKind("local", lambda size, dtype: Buffer(dtype), fresh, pure=False)

@@ -1,0 +1,130 @@
+"""Tile kernels inside JAX programs. A launch is one FFI call, and Python takes no part in it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from stridewise import ir, pipeline
+from stridewise.errors import Error
+from stridewise.exclusion import exclusive
+from stridewise.frontend.tile.values import fields_of, is_record, make_record
+from stridewise.index import Shape
+from stridewise.loops.grid_call import Address, lower_call
+from stridewise.passes.accesses import Effects
+from stridewise.runtime import bridge, cache
+from stridewise.tile import kernels
+from stridewise.tile.buffers import AbstractArray
+
+__all__ = ["InputOutput", "OutputPlaceholder", "cutile_call"]
+
+_STATUS = AbstractArray(ir.U32, (2,), writeable=True)  # a word, but JAX may lack 64-bit dtypes
+
+
+@dataclasses.dataclass
+class OutputPlaceholder:
+    """An array that the call allocates and returns. What the kernel leaves unwritten is garbage."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+@dataclasses.dataclass
+class InputOutput:
+    """An array that the kernel may update, and that the call then returns."""
+
+    array: Any
+
+
+class _Buffers:
+    """The operands and the results of one call."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[AbstractArray, Any] = {}
+        self.outputs: list[AbstractArray] = []
+
+    def abstract(self, argument: Any) -> Any:
+        """The argument, with each array in it replaced by an abstract one."""
+        if type(argument) is tuple:
+            return tuple(map(self.abstract, argument))
+        if isinstance(argument, OutputPlaceholder):
+            shape = tuple(map(operator.index, argument.shape))
+            if any(extent < 0 for extent in shape):
+                raise ValueError(f"An OutputPlaceholder cannot have the shape {shape}")
+            dtype = jax.dtypes.canonicalize_dtype(argument.dtype)
+            self.outputs.append(AbstractArray(np.dtype(dtype), shape, writeable=True))
+            return self.outputs[-1]
+        if isinstance(argument, InputOutput):
+            self.outputs.append(self._input(argument.array, writeable=True))
+            return self.outputs[-1]
+        if isinstance(argument, jax.Array | np.ndarray):
+            return self._input(argument, writeable=False)
+        if isinstance(argument, list):
+            raise TypeError("cutile_call() takes no lists of arrays: use a tuple")
+        if is_record(argument):
+            fields = {name: self.abstract(x) for name, x in fields_of(argument).items()}
+            return make_record(type(argument), fields)
+        return argument
+
+    def _input(self, array: Any, *, writeable: bool) -> AbstractArray:
+        array = jax.numpy.asarray(array)
+        self.inputs[abstract := AbstractArray(array.dtype, array.shape, writeable)] = array
+        return abstract
+
+    def aliases(self) -> dict[int, int]:
+        return {k: self.outputs.index(x) for k, x in enumerate(self.inputs) if x.writeable}
+
+
+def _load_for_cpu(function: ir.Block, grid: Shape, words: list[Any], buffers: _Buffers) -> str:
+    """Compile the call, and give the key that XLA finds it by."""
+    positions = {array: k for k, array in enumerate((*buffers.inputs, *buffers.outputs))}
+    words = [Address(positions[x], x.dtype.itemsize) if x in positions else x for x in words]
+    sizes = tuple(math.prod(x.shape) * x.dtype.itemsize for x in buffers.outputs)
+    layout, target = (grid, words, len(buffers.inputs), sizes), pipeline.host_target()
+
+    def make_llvm() -> str:
+        return pipeline.finish(lower_call(pipeline.grid_nests(function, target), *layout), target)
+
+    with exclusive():
+        key = cache.key_of(pipeline.kernel_key(function, target, {}), repr(layout))
+        bridge.load_kernel(key, make_llvm)
+    return key
+
+
+def _fail(checks: Sequence[str], number: Any) -> None:
+    if number:  # under `vmap`, both sides of a `cond` run
+        raise Error(checks[int(number) - 1])
+
+
+def cutile_call(grid: tuple[int, ...], kernel: kernels.kernel, args: Sequence[Any]) -> Any:
+    """Run a kernel on JAX arrays, traced or not.
+
+    Plain arrays are only read. The result holds an array for each `OutputPlaceholder` and each
+    `InputOutput`, in order; a single one is returned bare.
+    """
+    extents, buffers = kernels.full_grid(grid), _Buffers()
+    arguments = [*map(buffers.abstract, args)] if isinstance(args, tuple | list) else args
+    specialization, binding = kernels.require_kernel(kernel).specialize(arguments)
+    binding.check_writes(specialization.written)
+    buffers.outputs.append(_STATUS)
+    effects = Effects.of(specialization.function)
+    key = _load_for_cpu(specialization.function, extents, binding.words, buffers)
+    call = jax.ffi.ffi_call(
+        bridge.TARGET,
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in buffers.outputs],
+        input_output_aliases=buffers.aliases(),
+        has_side_effect=effects.prints,
+        vmap_method="sequential",
+    )
+    *results, status = call(*buffers.inputs.values(), **{bridge.KEY_ATTRIBUTE: key})
+    if effects.checks:  # an FFI call of ours cannot fail, so a failed assertion is raised after it
+        fail = functools.partial(jax.debug.callback, functools.partial(_fail, effects.checks))
+        jax.lax.cond(status[0] != 0, fail, lambda _: None, status[0])
+    return results[0] if len(results) == 1 else tuple(results)
