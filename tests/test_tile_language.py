@@ -134,7 +134,7 @@ def test_a_carried_array_may_be_either_argument():
             source, target = target, source
 
     args = np.zeros(1, np.int32), np.zeros(1, np.int32)
-    assert "arrays=(0, 1)" in ct.code_structured(kernel, args)
+    assert "arrays=(1, 2)" in ct.code_structured(kernel, args)
     check(kernel, args[:1], np.int32([4]))
 
 

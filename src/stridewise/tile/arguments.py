@@ -153,7 +153,7 @@ class Binding:
             return self._array(value, marks)
         elif kind is int or kind is float or kind is bool or isinstance(value, np.generic):
             return self._scalar(value, marks)
-        if kind is tuple or is_record(value):
+        if kind is tuple or (is_record(value) and kind is not AbstractArray):
             return self._group(value, marks, depth + 1)
         if marks.constant:
             return _constant(value)
