@@ -68,7 +68,7 @@ def _parallel(f: Function, op: Op) -> list[str]:
         field = task.let(f"getelementptr {layout}, ptr %record, i32 0, i32 {k}")
         task.names[value] = task.let(f"load {type_of(value.type)}, ptr {field}")
     emit_block(task, region, ["%number", "%scratch"])
-    if any(inner.kind is ops.stream for inner in region.walk()):
+    if any(inner.kind in (ops.stream, ops.stream_vector) for inner in region.walk()):
         task.do("fence seq_cst")
     task.finish(f"internal void {name}(ptr %record, i64 %number, ptr noalias %scratch)")
     f.module.scratch = max(f.module.scratch, op["scratch"])
@@ -104,6 +104,12 @@ def _stream(f: Function, op: Op) -> None:
     f.do(f"call void @stream(ptr {to}, ptr {source}, i64 {size}, {ends})")
 
 
+def _stream_vector(f: Function, op: Op) -> None:
+    buffer, offset, vector = op.operands
+    place = f"ptr {address_of(f, buffer, offset)}, align {ops.STREAM_ALIGNMENT}"
+    f.do(f"store {f.typed(vector)}, {place}, !nontemporal !{{i32 1}}")
+
+
 def _prefetch(f: Function, op: Op) -> None:
     f.do(f"call void @llvm.prefetch(ptr {address_of(f, *op.operands)}, i32 0, i32 3, i32 1)")
 
@@ -130,6 +136,7 @@ EMISSIONS: dict[OpKind, Emission] = control.SHARED | {
     ops.parallel: _parallel,
     ops.copy: _copy,
     ops.stream: _stream,
+    ops.stream_vector: _stream_vector,
     ops.prefetch: _prefetch,
     ops.fence: _fence,
     ops.distance: _distance,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from stridewise import index as ix
 from stridewise.ir import INDEX, U8, Block, Buffer, DType, Rewriter, Value, ops, remove_dead
+from stridewise.loops.forecasts import Forecaster
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.nests import SweepEmitter
 from stridewise.loops.plan import LARGEST_LOCAL, Branch, Loop, Pass, Plan, Routine, Sweep
@@ -64,6 +65,7 @@ class PlanEmitter:
         self.frame, self.b, self.memory, self.target = frame, frame.builder, memory, target
         self.arena = _Arena()
         self.routines = RoutineEmitter(frame, target)
+        self.forecaster: Forecaster | None = None
 
     def allocate(self, array: Array, owner: object) -> Value:
         if array.nbytes <= LARGEST_LOCAL:
@@ -151,7 +153,7 @@ class PlanEmitter:
             rings.append(Array((size,), dtype))
             return self.allocate(rings[-1], rings[-1])
 
-        SweepEmitter(sweep, self.frame, view, self.target).emit(ring)
+        SweepEmitter(sweep, self.frame, view, self.target, self.forecaster).emit(ring)
         for array in rings:
             self.arena.taken.pop(array, None)
 

@@ -1,4 +1,4 @@
-"""Prefetching for tile kernels, whose addresses are known only at run time.
+"""Prefetching and streaming for tile kernels, whose addresses are known only at run time.
 
 Each access remembers where its tile lay the last time, and expects the next to be as far again.
 That follows the grid, a loop, or any order that a kernel computes for itself.
@@ -8,54 +8,109 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from stridewise import index as ix
-from stridewise.index import Expr
-from stridewise.ir import I64, DType, ops
+from stridewise.index import Expr, Shape
+from stridewise.ir import I64, DType, Value, ops
 from stridewise.loops import terms
-from stridewise.loops.frame import Frame
-from stridewise.loops.plan import Nest, Sweep
+from stridewise.loops.frame import Frame, View
+from stridewise.loops.plan import Nest, Stage, Sweep
+from stridewise.loops.streams import SHORTEST_LONE_ROW
 from stridewise.loops.terms import Array, Load, Outside
 
-MOST_FORECASTS = 64  # in one kernel
-LEAST_BYTES = 512  # of a tile that is worth one
+HISTORY = 128  # words: for each forecast, the last address and the last distance
+LEAST_BYTES = 512  # of a tile that is worth a forecast
+HIDING_WORK = 16  # operations for each element that take as long as fetching it
 WRAP = 1 << 31  # the shortest period that is only an integer type's
 
-
-class Forecast(NamedTuple):
-    dtype: DType
-    address: Expr  # a function of the sweep's position
+Hints: TypeAlias = dict[Nest, list[tuple[View, Expr]]]  # addresses, by the sweep's position
 
 
-def forecasts(sweep: Sweep) -> dict[Nest, list[Forecast]]:
-    """One for each array, given to the nests that have the most work to hide the wait behind."""
-    hosts = [
-        nest
-        for nest in sweep.nests
-        if tuple(map(len, nest.spans)) == sweep.extents and not nest.stages[0].is_fold
-    ]
-    lead, row = len(sweep.extents), ix.axis_name(len(sweep.extents) - 1)
-    by_array: dict[object, Forecast] = {}
-    for stage in (stage for nest in hosts for stage in nest.stages):
-        found = [(t.detail, t.dtype, t.exprs[0]) for t in terms.walk(stage.body) if type(t) is Load]
-        if stage.store and isinstance(outside := stage.store.array, Outside):
-            found.append((outside.arrays, stage.dtype, stage.store.index[0]))
-        own = ix.position(sweep.extents)[lead - len(stage.spans) :]
-        for arrays, dtype, address in found:
-            (address,) = ix.compose((ix.rewrite(address, _unwrapped),), own)
-            lookups = [atom for atom in ix.atoms_in([address]) if isinstance(atom, ix.Lookup)]
+class Forecaster:
+    def __init__(self, frame: Frame, history: Value, is_large: dict[Shape, Expr]) -> None:
+        """`is_large` has a condition for each argument that the kernel only writes."""
+        self._frame, self._history, self._is_large = frame, history, is_large
+        self._slots = iter(range(0, HISTORY, 2))
+        self._loops: dict[Shape, set[str]] = defaultdict(set)  # that go over each argument
+
+    def streams(self, sweep: Sweep, stage: Stage) -> Expr:
+        """Whether a store is to bypass the cache.
+
+        Not if short rows would each leave partial lines, or if other nests can hide the fetching.
+        """
+        if not (stage.store and isinstance(stage.store.array, Outside)):
+            return ix.FALSE
+        is_short = (
+            len(stage.spans) > 1 and stage.shape[-1] * stage.dtype.itemsize < SHORTEST_LONE_ROW
+        )
+        if is_short or sweep.work - stage.volume * stage.cost > HIDING_WORK * stage.volume:
+            return ix.FALSE
+        return self._is_large.get(stage.store.array.arrays, ix.FALSE)
+
+    def hints(self, sweep: Sweep, located: Callable[[Expr], Expr]) -> Hints:
+        """One for each array, given to the nests that have most work to hide the wait behind."""
+        hosts = [
+            nest
+            for nest in sweep.nests
+            if tuple(map(len, nest.spans)) == sweep.extents and not nest.stages[0].is_fold
+        ]
+        found = {each[0]: each for nest in hosts for each in self._accesses(sweep, nest)}
+        hints: Hints = defaultdict(list)
+        for arrays, dtype, unlocated in found.values():
+            address = located(unlocated)
+            if (distance := self._distance(arrays, address, len(sweep.extents))) is not None:
+                nest = min(hosts, key=lambda n: (len(hints[n]) + 1) / sum(s.cost for s in n.stages))
+                hints[nest].append((self._frame.outside(dtype), address + distance))
+        return hints
+
+    def _accesses(self, sweep: Sweep, nest: Nest) -> Iterator[tuple[Shape, DType, Expr]]:
+        position, row = ix.position(sweep.extents), ix.axis_name(len(sweep.extents) - 1)
+        for stage in nest.stages:
+            loads = (term for term in terms.walk(stage.body) if isinstance(term, Load))
+            found = [(load.detail, load.dtype, load.exprs[0]) for load in loads]
+            store = stage.store
             if (
-                ix.slope(address, row) == 1
-                and math.prod(sweep.extents) * dtype.itemsize >= LEAST_BYTES
-                and all(isinstance(atom.detail, Array) for atom in lookups)
+                store
+                and isinstance(store.array, Outside)
+                and self.streams(sweep, stage) is ix.FALSE
             ):
-                by_array[arrays] = Forecast(dtype, address)
-    shares: dict[Nest, list[Forecast]] = defaultdict(list)
-    for forecast in by_array.values():
-        nest = min(hosts, key=lambda n: (len(shares[n]) + 1) / sum(s.cost for s in n.stages))
-        shares[nest].append(forecast)
-    return shares
+                found.append((store.array.arrays, stage.dtype, store.index[0]))
+            own = position[len(position) - len(stage.spans) :]
+            for arrays, dtype, exact in found:
+                (address,) = ix.compose((ix.rewrite(exact, _unwrapped),), own)
+                lookups = [atom for atom in ix.atoms_in([address]) if isinstance(atom, ix.Lookup)]
+                if (
+                    ix.slope(address, row) == 1
+                    and math.prod(sweep.extents) * dtype.itemsize >= LEAST_BYTES
+                    and all(isinstance(atom.detail, Array) for atom in lookups)
+                ):
+                    yield arrays, dtype, address
+
+    def _distance(self, arrays: Shape, address: Expr, rank: int) -> Expr | None:
+        """How far the tile went when it last moved. At first that is anything.
+
+        A second loop over an array finds it in the cache, so it fetches for the next time that
+        the whole loop runs. A third has nothing left to fetch.
+        """
+        frame, b = self._frame, self._frame.builder
+        origin = ix.substitute(address, ix.binding((ix.ZERO,) * rank))
+        if origin.names:
+            innermost = max(origin.names, key=lambda counter: (len(counter), counter))
+            (loops := self._loops[arrays]).add(innermost)
+            if len(loops) > 2:
+                return None
+            origin = ix.substitute(origin, {innermost: ix.ZERO} if len(loops) == 2 else {})
+        if (slot := next(self._slots, None)) is None:
+            return None
+        places = b.constant(slot), b.constant(slot + 1)
+        last, distance = (b(ops.load, self._history, place, shape=()) for place in places)
+        now = b.convert(frame.scalars.integer(origin), I64)
+        distance = b(ops.select, b(ops.equal, now, last), distance, b(ops.subtract, now, last))
+        for place, value in zip(places, (now, distance), strict=True):
+            b.emit(ops.store, self._history, place, value)
+        return frame.bind(distance, -ix.ADDRESSES, ix.ADDRESSES)
 
 
 def _unwrapped(atom: ix.Atom) -> Expr | None:
@@ -63,14 +118,3 @@ def _unwrapped(atom: ix.Atom) -> Expr | None:
     if isinstance(atom, ix.Mod) and atom.detail >= WRAP:
         return ix.rewrite(atom.operands[0], _unwrapped)
     return None
-
-
-def next_distance(frame: Frame, origin: Expr) -> Expr:
-    """How far the tile has moved since this code last ran. At first that is anything."""
-    b, slot = frame.builder, next(frame.history_slots)
-    if not frame.history or slot >= MOST_FORECASTS:
-        return ix.ZERO
-    now = b.convert(frame.scalars.integer(origin), I64)
-    last = b(ops.load, frame.history, b.constant(slot), shape=())
-    b.emit(ops.store, frame.history, b.constant(slot), now)
-    return frame.bind(b(ops.subtract, now, last), -ix.ADDRESSES, ix.ADDRESSES)

@@ -50,8 +50,6 @@ class Frame:
     def __init__(self, builder: Builder, memory: Value | None = None) -> None:
         self.builder = builder
         self.memory = memory  # in a block of a tile kernel: all of the process's, as bytes
-        self.history: Value | None = None  # there too: addresses, kept from block to block
-        self.history_slots = itertools.count()
         self.scalars = Materializer(builder, self.leaf)
         self.variables: dict[str, Value] = {}
         self._names = (f"v{number}" for number in itertools.count())

@@ -2,13 +2,30 @@
 
 from __future__ import annotations
 
-from stridewise.ir import I32, I64, INDEX, U8, Block, Buffer, Rewriter, Value, ops, remove_dead
+from collections.abc import Sequence
+
+from stridewise import index as ix
+from stridewise.index import Shape
+from stridewise.ir import (
+    I32,
+    I64,
+    INDEX,
+    U8,
+    Block,
+    Buffer,
+    Builder,
+    Rewriter,
+    Value,
+    constant_of,
+    ops,
+    remove_dead,
+)
 from stridewise.loops.buffers import Nests, PlanEmitter
-from stridewise.loops.forecasts import MOST_FORECASTS
-from stridewise.loops.terms import Array
+from stridewise.loops.forecasts import HISTORY, Forecaster
 from stridewise.loops.frame import Frame
 from stridewise.loops.planner import plan_block
 from stridewise.loops.target import Target
+from stridewise.loops.terms import Array
 from stridewise.passes.accesses import Effects, as_one_block, fastest_axis
 from stridewise.passes.canonicalize import CANONICALIZE
 
@@ -31,12 +48,20 @@ def lower_grid(function: Block, target: Target) -> Nests:
     with b.region([INDEX, Buffer(U8)]) as task:
         number, scratch = task.arguments
         emitter = PlanEmitter(Frame(b, memory), scratch, target)
-        emitter.frame.history = emitter.allocate(Array((MOST_FORECASTS,), I64), "history")
         # Copies, which no store can alias, so that they stay in registers.
         inputs = [emitter.allocate(array, None) for array in plan.arguments]
         for k, buffer in enumerate(inputs[:-3]):
             word = b(ops.carve, words, offset=WORD * k, dtype=buffer.dtype, size=1)
             b.emit(ops.store, buffer, zero, b(ops.load, word, zero, shape=()))
+        sizes = _output_bytes(function, effects, b, inputs)
+        is_large = {
+            arrays: ix.nonnegative(
+                emitter.frame.bind(size, 0, ix.ADDRESSES) - target.streaming_from
+            )
+            for arrays, size in sizes.items()
+        }
+        history = emitter.allocate(Array((HISTORY,), I64), "history")
+        emitter.forecaster = Forecaster(emitter.frame, history, is_large)
         extents = [b.convert(b(ops.load, x, zero, shape=()), I64) for x in inputs[-6:-3]]
         blocks = b(ops.multiply, b(ops.multiply, *extents[:2]), extents[2])
         share = b(ops.divide, b(ops.add, blocks, b.constant(count - 1)), b.constant(count))
@@ -58,3 +83,25 @@ def lower_grid(function: Block, target: Target) -> Nests:
     b.emit(ops.parallel, count=count, grain=1, scratch=scratch_bytes, regions=[task])
     remove_dead(b.block)
     return Nests(b.block, 0, ())
+
+
+def _output_bytes(
+    function: Block, effects: Effects, b: Builder, inputs: Sequence[Value]
+) -> dict[Shape, Value]:
+    """The size of each argument that nothing reads before the launch ends."""
+    words, sizes = dict(zip(function.arguments, inputs, strict=False)), {}
+
+    def number(x: Value) -> Value:
+        if x in words:
+            return b.convert(b(ops.load, words[x], b.constant(0), shape=()), I64)
+        return b.constant(constant_of(x))
+
+    for view in (op for op in function.walk() if op.kind is ops.tensor_view):
+        extents = view.operands[1 : 1 + len(view.operands) // 2]
+        is_known = all(x in words or constant_of(x) is not None for x in extents)
+        if is_known and not effects.synchronizes and effects.read.isdisjoint(view["arrays"]):
+            size = b.constant(view["dtype"].itemsize)
+            for extent in extents:
+                size = b(ops.multiply, size, number(extent))
+            sizes[view["arrays"]] = size
+    return sizes

@@ -9,6 +9,7 @@ parallel over tiles:
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -18,7 +19,7 @@ from stridewise import index as ix
 from stridewise.index import Expr, Index
 from stridewise.ir import INDEX, U8, Buffer, DType, Value, ops
 from stridewise.loops import terms
-from stridewise.loops.forecasts import forecasts, next_distance
+from stridewise.loops.forecasts import Forecaster, Hints
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.intervals import NOWHERE_ELSE, Interval
 from stridewise.loops.plan import Nest, Stage, Sweep, framed
@@ -34,8 +35,14 @@ LARGEST_INLINE = 64  # elements of a sweep that is not worth a call
 
 class SweepEmitter:
     def __init__(
-        self, sweep: Sweep, frame: Frame, views: Callable[[Array], View], target: Target
+        self,
+        sweep: Sweep,
+        frame: Frame,
+        views: Callable[[Array], View],
+        target: Target,
+        forecaster: Forecaster | None,
     ) -> None:
+        """Only a block of a tile kernel has a forecaster."""
         self.sweep, self.frame, self.views, self.target = sweep, frame, views, target
         self.rows = RowEmitter(frame, target)
         self.rings: dict[Source, Ring] = {}
@@ -43,7 +50,8 @@ class SweepEmitter:
         self.last = len(sweep.extents) - 1
         self.streamed = {stage for stage in sweep.stages if is_streamed(sweep, stage, target)}
         self.prefetches = prefetches(sweep, target)
-        self.forecasts: dict[Nest, list[tuple[View, Expr]]] = defaultdict(list)
+        self.forecaster = forecaster
+        self.hints: Hints = {}
 
     def emit(self, allocate: Callable[[int, DType], Value]) -> None:
         """`allocate` gives memory for the rings of a sweep that stays on this thread."""
@@ -55,8 +63,12 @@ class SweepEmitter:
         if count == 1 and max(math.prod(sweep.extents), len(sweep.rings)) <= LARGEST_INLINE:
             self._tile(ix.ZERO, lambda size, dtype: b(ops.local, size=size, dtype=dtype))
             return
-        if frame.memory:
-            self._forecast()
+        if self.forecaster:
+            views: dict[Source, View] = {
+                x: self.views(x) for x in sweep.reads if isinstance(x, Array)
+            }
+            located = terms.Redirection(lambda array, at: terms.read(views[array], at))
+            self.hints = self.forecaster.hints(sweep, located.expr)
             with frame.loop(ix.ZERO, ix.const(count)) as number:
                 self._tile(number, allocate)
             return
@@ -71,15 +83,6 @@ class SweepEmitter:
         with b.region([INDEX, Buffer(U8)]) as task:
             self._tile(frame.bind(task.arguments[0], 0, count - 1), carve)
         b.emit(ops.parallel, count=count, grain=sweep.grain, scratch=used, regions=[task])
-
-    def _forecast(self) -> None:
-        located = terms.Redirection(lambda array, at: terms.read(self.views(array), at))
-        first = ix.binding(self.corner)
-        for nest, found in forecasts(self.sweep).items():
-            for dtype, address in found:
-                address = located.expr(address)
-                address += next_distance(self.frame, ix.substitute(address, first))
-                self.forecasts[nest].append((self.frame.outside(dtype), address))
 
     def _is_flushed(self, nest: Nest, stage: Stage) -> bool:
         """Whether a stored stage goes by way of its ring, because it computes more than it owns."""
@@ -226,7 +229,9 @@ class SweepEmitter:
                     for x in (stage.store.guard, *stage.store.index)
                 )
                 stores.append((self.views(stage.store.array), tuple(index_), term))
-        ahead = [(view, ix.substitute(x, ix.binding(real)), 1) for view, x in self.forecasts[nest]]
+        ahead = [
+            (view, ix.substitute(x, ix.binding(real)), 1) for view, x in self.hints.get(nest, ())
+        ]
         for array, address, share in self.prefetches.get(nest, ()):
             first = ix.substitute(address, ix.binding(real)) + self.corner[-1]
             along = ix.floordiv(real[-1] - self.corner[-1], share)
@@ -234,6 +239,10 @@ class SweepEmitter:
         down = min(real[-2].names, default="") if self.prefetches else ""
         row = Row(stores, nest.spans[-1], start, stop, ahead, guard, down=down)
         if nest.stages[0].is_update:
+            if self.forecaster:
+                row = dataclasses.replace(
+                    row, streams=self.forecaster.streams(self.sweep, nest.stages[0])
+                )
             self.rows.speculating(row, self.rows.exact)
         else:
             rows = {name: range(x.lo, x.hi + 1) for x in real[:-1] for name in x.names}

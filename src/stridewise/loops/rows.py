@@ -8,7 +8,7 @@ from functools import partial
 
 from stridewise import index as ix
 from stridewise.index import Box, Expr
-from stridewise.ir import ops
+from stridewise.ir import BOOL, ops
 from stridewise.loops import terms
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.lanes import Lanes, lane_count
@@ -53,8 +53,17 @@ class RowEmitter:
         start = frame.fix(ix.minimum(within.start, row.stop))
         count = ix.floordiv(ix.maximum(within.stop - start, 0), width)
         stop = frame.fix(start + width * ix.select(within.guard, count, ix.ZERO))
-        with frame.loop(start, stop, width) as x:
-            self._vector(inner, frame.fix(x, span.start, span.stop - width), width)
+
+        def through_the_cache() -> None:
+            with frame.loop(start, stop, width) as x:
+                self._vector(inner, frame.fix(x, span.start, span.stop - width), width)
+
+        if (streams := _streams_from(inner, start, width)) is ix.FALSE:
+            through_the_cache()
+        else:
+            self._cases(
+                [streams], [partial(self._streamed, inner, start, stop, width), through_the_cache]
+            )
         with frame.loop(ix.ZERO, ix.const(2)) as side:
             first, end = (
                 frame.fix(ix.select(ix.less(side, 1), *ends), span.start, span.stop)
@@ -62,6 +71,15 @@ class RowEmitter:
             )
             with frame.when(ix.less(first, end)):
                 emit(dataclasses.replace(row, start=first, stop=end, prefetches=()))
+
+    def _streamed(self, row: Row, start: Expr, stop: Expr, width: int) -> None:
+        frame, ((view, index, term),) = self.frame, row.stores
+        with frame.loop(start, stop, width) as x:
+            first = frame.fix(x, row.span.start, row.span.stop - width)
+            lanes = Lanes(frame, ROW, first, width, self.target.vector_bytes)
+            self._prefetch(row, lanes)
+            offset = lanes.scalar(lanes.at_lane(view.address(index)))
+            frame.builder.emit(ops.stream_vector, view.buffer, offset, lanes.vector(term))
 
     def versioned(self, row: Row, rows: Box, *, general: bool) -> None:
         """Choose among the row's versions by the variables in `rows`."""
@@ -156,11 +174,14 @@ class RowEmitter:
     def _vector(self, row: Row, first: Expr, width: int) -> None:
         lanes = Lanes(self.frame, ROW, first, width, self.target.vector_bytes)
         with self.frame.when(lanes.at_lane(row.guard)):
-            for view, address, share in row.prefetches:
-                for lane in range(0, width, share * ops.CACHE_LINE // view.dtype.itemsize):
-                    offset = lanes.scalar(lanes.at_lane(address, lane))
-                    self.frame.builder.emit(ops.prefetch, view.buffer, offset)
+            self._prefetch(row, lanes)
             lanes.store(row.stores)
+
+    def _prefetch(self, row: Row, lanes: Lanes) -> None:
+        for view, address, share in row.prefetches:
+            for lane in range(0, lanes.width, share * ops.CACHE_LINE // view.dtype.itemsize):
+                offset = lanes.scalar(lanes.at_lane(address, lane))
+                self.frame.builder.emit(ops.prefetch, view.buffer, offset)
 
     def exact(self, row: Row) -> None:
         """Each element from `start` to `stop` once and in order, as an update in place needs."""
@@ -204,3 +225,17 @@ def _has_unit_steps(row: Row, facts: Sequence[Expr]) -> bool:
         and all(ix.slope(view.address(at), ROW) for view, at, _ in row.stores)
         and ROW not in row.guard.names
     )
+
+
+def _streams_from(row: Row, start: Expr, width: int) -> Expr:
+    """The condition that vectors from `start` on may bypass the cache."""
+    view, index, _ = row.stores[0]
+    address, unit = view.address(index), ops.STREAM_ALIGNMENT // view.dtype.itemsize
+    if (
+        ix.slope(address, ROW) != 1
+        or width % unit
+        or row.guard is not ix.TRUE
+        or view.dtype == BOOL
+    ):
+        return ix.FALSE
+    return ix.all_of((row.streams, ix.less(ix.mod(ix.substitute(address, {ROW: start}), unit), 1)))

@@ -44,6 +44,7 @@ def view_of(access: Op) -> Op:
 @dataclass(frozen=True)
 class Effects:
     written: frozenset[int]  # the numbers of the arrays that some block may change
+    read: frozenset[int]  # and of those that some block may look at
     synchronizes: bool  # whether a block may see, or wait for, what another one does
     prints: bool
     checks: tuple[str, ...]
@@ -65,9 +66,11 @@ class Effects:
             alike = all(x.kind is ops.atomic and x["op"] == op["op"] for x in others)
             return alike and "exchange" not in op["op"] and op.results[0] not in used
 
+        looks = (*_READS, ops.atomic)
         fenced = any(op.kind is ops.fence for op in every)
         return Effects(
             frozenset(k for op in every if op.kind in _WRITES for k in view_of(op)["arrays"]),
+            frozenset(k for op in every if op.kind in looks for k in view_of(op)["arrays"]),
             fenced or not all(map(only_accumulates, atomics)),
             any(op.kind is ops.print_ for op in every),
             tuple(dict.fromkeys(op["message"] for op in every if op.kind is ops.check)),

@@ -75,6 +75,7 @@ from stridewise.ir.ops.kernels import (
 )
 from stridewise.ir.ops.memory import (
     CACHE_LINE,
+    STREAM_ALIGNMENT,
     any_lane,
     carve,
     copy,
@@ -92,6 +93,7 @@ from stridewise.ir.ops.memory import (
     shuffle,
     store,
     stream,
+    stream_vector,
     table,
 )
 from stridewise.ir.ops.movement import (
@@ -125,6 +127,7 @@ __all__ = [
     "BLOCK",
     "CACHE_LINE",
     "CONTRACTIONS",
+    "STREAM_ALIGNMENT",
     "WARP",
     "Kernel",
     "abs_",
@@ -230,6 +233,7 @@ __all__ = [
     "store_at",
     "store_tile",
     "stream",
+    "stream_vector",
     "subtract",
     "subtract_product",
     "table",

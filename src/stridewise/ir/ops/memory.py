@@ -17,6 +17,7 @@ from stridewise.ir.ops.kernels import ATOMICS, all_memory
 from stridewise.ir.types import I64, INDEX, PREDICATE, U8, Buffer, DType, NDArray, Tile, Type
 
 CACHE_LINE = 64
+STREAM_ALIGNMENT = 16  # bytes
 UNWRITTEN = 0xFF  # what the interpreter fills fresh memory with: NaN, or -1
 
 
@@ -108,6 +109,8 @@ load_each = OpKind(
 # exchange(buffer, offset, *operands) is an atomic on one element's bits, and gives the old ones.
 exchange = OpKind("exchange", lambda buffer, at, new, *_, op, order: new, _exchange, pure=False)
 store = OpKind("store", _infer_store, _store, pure=False)
+# A store that bypasses the cache, of a vector whose address is a multiple of `STREAM_ALIGNMENT`.
+stream_vector = OpKind("stream_vector", _infer_store, _store, pure=False)
 prefetch = _effect("prefetch", lambda buffer, offset: [])
 # copy(to, at, source, start, count). The two runs are the same or do not overlap.
 copy = _effect("copy", _copy)
