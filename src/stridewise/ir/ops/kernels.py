@@ -42,6 +42,7 @@ from stridewise.ir.types import (
 BLOCK: contextvars.ContextVar[Shape] = contextvars.ContextVar("block")
 
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")
+SCOPES = ("block", "cluster", "device", "sys")  # whom an order holds for. By default, everyone
 ATOMICS: dict[str, Callable[..., Any]] = {  # the new element, from the old one and the operands
     "add": np.add,
     "max": np.maximum,
@@ -151,7 +152,10 @@ def _store_at(tensor: _Tensor, _: None, mask: Any, tile: Any, *at: Any, checked:
     all_memory(tensor.dtype)[offsets] = tile[inside]
 
 
-def _infer_atomic(*types: Any, op: str, order: str, checked: bool) -> list[Type]:
+def _infer_atomic(
+    *types: Any, op: str, order: str, checked: bool, scope: str = "sys"
+) -> list[Type]:
+    require(scope in SCOPES, f"there is no scope {scope}")
     require(op in ATOMICS and order in ORDERS, f"there is no atomic {op} in {order} order")
     return _infer_at(*types)
 
@@ -184,7 +188,7 @@ block_count = OpKind("block_count", lambda axis: Tile((), I32), lambda axis: BLO
 
 token = OpKind("token", Token, lambda: None, pure=False)
 join = OpKind("join", lambda *_: Token(), lambda *_: None)
-fence = OpKind("fence", lambda order: [], lambda order: [], pure=False)
+fence = OpKind("fence", lambda order, scope="sys": [], lambda **_: [], pure=False)
 
 # tensor_view(address, *shape, *strides). `arrays` numbers the arguments that it may be part of.
 tensor_view = OpKind("tensor_view", _infer_tensor_view, _tensor_view)

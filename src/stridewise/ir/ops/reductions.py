@@ -58,19 +58,20 @@ def _infer_scan(*types: Tile, axis: int, regions: Sequence[Block]) -> list[Tile]
 scan = OpKind("scan", _infer_scan, _scan)
 
 
-def _infer_mma(a: Tile, b: Tile, total: Tile) -> Tile:
+def _infer_mma(a: Tile, b: Tile, total: Tile, tf32: bool = False) -> Tile:
     *batch, rows, columns = total.shape
     fits = (a.shape, b.shape) == ((*batch, rows, a.shape[-1]), (*batch, a.shape[-1], columns))
     require(fits, "mma adds the product of two batches of matrices to a third")
     return total
 
 
-def _mma(a: NDArray, b: NDArray, total: NDArray) -> Any:
+def _mma(a: NDArray, b: NDArray, total: NDArray, tf32: bool = False) -> Any:
     wide = total.dtype if is_integral(total.dtype) else F64
     return a.astype(wide) @ b.astype(wide) + total
 
 
 # a @ b + total. The factors are widened to the total's type, and to f32 at least, beforehand.
+# With `tf32`, a machine may round them to 10 bits of mantissa.
 mma = OpKind("mma", _infer_mma, _mma)
 
 
