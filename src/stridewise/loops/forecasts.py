@@ -13,14 +13,15 @@ from typing import TypeAlias
 
 from stridewise import index as ix
 from stridewise.index import Expr, Shape
-from stridewise.ir import I64, DType, Value, ops
+from stridewise.ir import I64, Block, DType, Value, ops
 from stridewise.loops import terms
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.plan import Nest, Stage, Sweep
 from stridewise.loops.streams import SHORTEST_LONE_ROW
 from stridewise.loops.terms import Array, Load, Outside
 
-HISTORY = 128  # words: for each forecast, the last address and the last distance
+WORDS = 4  # of a forecast: the last address, the last move, the usual move, and how many were so
+HISTORY = 64 * WORDS
 LEAST_BYTES = 512  # of a tile that is worth a forecast
 HIDING_WORK = 16  # operations for each element that take as long as fetching it
 WRAP = 1 << 31  # the shortest period that is only an integer type's
@@ -32,7 +33,7 @@ class Forecaster:
     def __init__(self, frame: Frame, history: Value, is_large: dict[Shape, Expr]) -> None:
         """`is_large` has a condition for each argument that the kernel only writes."""
         self._frame, self._history, self._is_large = frame, history, is_large
-        self._slots = iter(range(0, HISTORY, 2))
+        self._slots = iter(range(0, HISTORY, WORDS))
         self._loops: dict[Shape, set[str]] = defaultdict(set)  # that go over each argument
 
     def streams(self, sweep: Sweep, stage: Stage) -> Expr:
@@ -59,10 +60,9 @@ class Forecaster:
         found = {each[0]: each for nest in hosts for each in self._accesses(sweep, nest)}
         hints: Hints = defaultdict(list)
         for arrays, dtype, unlocated in found.values():
-            address = located(unlocated)
-            if (distance := self._distance(arrays, address, len(sweep.extents))) is not None:
+            if (ahead := self._ahead(arrays, located(unlocated), sweep.extents)) is not None:
                 nest = min(hosts, key=lambda n: (len(hints[n]) + 1) / sum(s.cost for s in n.stages))
-                hints[nest].append((self._frame.outside(dtype), address + distance))
+                hints[nest].append((self._frame.outside(dtype), ahead))
         return hints
 
     def _accesses(self, sweep: Sweep, nest: Nest) -> Iterator[tuple[Shape, DType, Expr]]:
@@ -88,29 +88,49 @@ class Forecaster:
                 ):
                     yield arrays, dtype, address
 
-    def _distance(self, arrays: Shape, address: Expr, rank: int) -> Expr | None:
-        """How far the tile went when it last moved. At first that is anything.
+    def _ahead(self, arrays: Shape, address: Expr, extents: Shape) -> Expr | None:
+        """What to fetch at each position of the tile.
 
         A second loop over an array finds it in the cache, so it fetches for the next time that
         the whole loop runs. A third has nothing left to fetch.
         """
-        frame, b = self._frame, self._frame.builder
-        origin = ix.substitute(address, ix.binding((ix.ZERO,) * rank))
+        tracked = origin = ix.substitute(address, ix.binding((ix.ZERO,) * len(extents)))
         if origin.names:
             innermost = max(origin.names, key=lambda counter: (len(counter), counter))
             (loops := self._loops[arrays]).add(innermost)
             if len(loops) > 2:
                 return None
-            origin = ix.substitute(origin, {innermost: ix.ZERO} if len(loops) == 2 else {})
+            tracked = ix.substitute(origin, {innermost: ix.ZERO} if len(loops) == 2 else {})
         if (slot := next(self._slots, None)) is None:
             return None
-        places = b.constant(slot), b.constant(slot + 1)
-        last, distance = (b(ops.load, self._history, place, shape=()) for place in places)
-        now = b.convert(frame.scalars.integer(origin), I64)
-        distance = b(ops.select, b(ops.equal, now, last), distance, b(ops.subtract, now, last))
-        for place, value in zip(places, (now, distance), strict=True):
+        distance, run = self._track(slot, tracked)
+        if len(extents) != 2 or extents[0] == 1:
+            return address + distance
+        # Tiles that lie side by side make a band. Memory is fastest when read in order, so each
+        # fetches its share of the next band, and not the pieces of rows that the next tile has.
+        (height, width), (row, column) = extents, ix.position(extents)
+        pitch = ix.substitute(address, ix.binding((ix.const(1), ix.ZERO))) - origin
+        in_band = ix.equal(distance, width)
+        start = ix.select(in_band, pitch * height + run * (width * (height - 1)), distance)
+        step = self._frame.fix(ix.select(in_band, ix.const(width), pitch))
+        return self._frame.fix(origin + start) + ix.offset(row, step) + column
+
+    def _track(self, slot: int, origin: Expr) -> tuple[Expr, Expr]:
+        """The distance that a tile has kept to, and for how many moves. At first, anything."""
+        frame, b = self._frame, self._frame.builder
+        places = [b.constant(slot + k) for k in range(WORDS)]
+        last, before, usual, run = (b(ops.load, self._history, k, shape=()) for k in places)
+        now, zero = b.convert(frame.scalars.integer(origin), I64), b.constant(0)
+        with b.region() as moved:
+            step = b(ops.subtract, now, last)
+            usual_ = b(ops.select, b(ops.equal, step, before), step, usual)
+            run_ = b(ops.select, b(ops.equal, step, usual_), b(ops.add, run, b.constant(1)), zero)
+            moved.results = [step, usual_, run_]
+        stayed = Block(results=[before, usual, run])
+        state = now, *b.emit(ops.case, b(ops.equal, now, last), regions=[moved, stayed])
+        for place, value in zip(places, state, strict=True):
             b.emit(ops.store, self._history, place, value)
-        return frame.bind(distance, -ix.ADDRESSES, ix.ADDRESSES)
+        return frame.bind(state[2], -ix.ADDRESSES, ix.ADDRESSES), frame.bind(state[3], 0, WRAP)
 
 
 def _unwrapped(atom: ix.Atom) -> Expr | None:

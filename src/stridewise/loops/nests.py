@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index
@@ -26,6 +26,7 @@ from stridewise.loops.plan import Nest, Stage, Sweep, framed
 from stridewise.loops.rings import Ring
 from stridewise.loops.row import ROW, Row
 from stridewise.loops.rows import RowEmitter
+from stridewise.loops.speculation import Assumptions
 from stridewise.loops.streams import is_streamed, prefetches
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Array, Source, Term
@@ -52,6 +53,8 @@ class SweepEmitter:
         self.prefetches = prefetches(sweep, target)
         self.forecaster = forecaster
         self.hints: Hints = {}
+        self.assumed: Mapping[Stage, Assumptions] = {}
+        self.at_edge = False
 
     def emit(self, allocate: Callable[[int, DType], Value]) -> None:
         """`allocate` gives memory for the rings of a sweep that stays on this thread."""
@@ -64,13 +67,7 @@ class SweepEmitter:
             self._tile(ix.ZERO, lambda size, dtype: b(ops.local, size=size, dtype=dtype))
             return
         if self.forecaster:
-            views: dict[Source, View] = {
-                x: self.views(x) for x in sweep.reads if isinstance(x, Array)
-            }
-            located = terms.Redirection(lambda array, at: terms.read(views[array], at))
-            self.hints = self.forecaster.hints(sweep, located.expr)
-            with frame.loop(ix.ZERO, ix.const(count)) as number:
-                self._tile(number, allocate)
+            self._in_a_block(self.forecaster, allocate)
             return
         used = 0
 
@@ -83,6 +80,28 @@ class SweepEmitter:
         with b.region([INDEX, Buffer(U8)]) as task:
             self._tile(frame.bind(task.arguments[0], 0, count - 1), carve)
         b.emit(ops.parallel, count=count, grain=sweep.grain, scratch=used, regions=[task])
+
+    def _in_a_block(self, forecaster: Forecaster, allocate: Callable[[int, DType], Value]) -> None:
+        """A tile with several rows has a version for when all of it is inside its arrays."""
+        sweep = self.sweep
+        views: dict[Source, View] = {x: self.views(x) for x in sweep.reads if isinstance(x, Array)}
+        located = terms.Redirection(lambda array, at: terms.read(views[array], at)).expr
+        self.hints = forecaster.hints(sweep, located)
+        whole = {
+            stage: Assumptions.of_stage(stage).straighten().satisfy()
+            for stage in sweep.stages
+            if math.prod(sweep.extents[:-1]) > 1 or stage.is_fold
+        }
+        test = located(ix.all_of(each.test for each in whole.values()))
+
+        def tiles(assumed: Mapping[Stage, Assumptions], *, at_edge: bool) -> None:
+            self.assumed, self.at_edge = assumed, at_edge
+            with self.frame.loop(ix.ZERO, ix.const(math.prod(sweep.counts))) as number:
+                self._tile(number, allocate)
+
+        arms = [functools.partial(tiles, whole, at_edge=False)]
+        arms += [functools.partial(tiles, {}, at_edge=True)] if test is not ix.TRUE else []
+        self.rows.cases([test], arms)
 
     def _is_flushed(self, nest: Nest, stage: Stage) -> bool:
         """Whether a stored stage goes by way of its ring, because it computes more than it owns."""
@@ -218,17 +237,18 @@ class SweepEmitter:
         guard = ix.TRUE
         for stage in nest.stages:
             addressed = self._addressing(stage, siblings, real, unwrapped)
-            term = siblings[stage] = addressed(terms.substitution(values)(stage.body))
+            body, store = stage.body, stage.store
+            places = (store.guard, *store.index) if store else ()
+            if assumed := self.assumed.get(stage):
+                body, places = assumed.simplified(body), tuple(map(assumed, places))
+            term = siblings[stage] = addressed(terms.substitution(values)(body))
             if ring := self.rings.get(stage):
                 stores.append(
                     (ring.view, ring.index(real, unwrapped, self.corner), ring.stored(term))
                 )
-            if stage.store and not self._is_flushed(nest, stage):
-                guard, *index_ = (
-                    addressed.expr(ix.substitute(x, values))
-                    for x in (stage.store.guard, *stage.store.index)
-                )
-                stores.append((self.views(stage.store.array), tuple(index_), term))
+            if store and not self._is_flushed(nest, stage):
+                guard, *index_ = (addressed.expr(ix.substitute(x, values)) for x in places)
+                stores.append((self.views(store.array), tuple(index_), term))
         ahead = [
             (view, ix.substitute(x, ix.binding(real)), 1) for view, x in self.hints.get(nest, ())
         ]
@@ -238,18 +258,18 @@ class SweepEmitter:
             ahead.append((self.views(array), first + along, share))
         down = min(real[-2].names, default="") if self.prefetches else ""
         row = Row(stores, nest.spans[-1], start, stop, ahead, guard, down=down)
+        emit: Callable[[Row], None]
         if nest.stages[0].is_update:
             if self.forecaster:
                 row = dataclasses.replace(
                     row, streams=self.forecaster.streams(self.sweep, nest.stages[0])
                 )
-            self.rows.speculating(row, self.rows.exact)
+            emit = self.rows.exact
         else:
             rows = {name: range(x.lo, x.hi + 1) for x in real[:-1] for name in x.names}
             small = math.prod(map(len, nest.spans)) <= self.target.small_sweep
-            self.rows.speculating(
-                row, functools.partial(self.rows.versioned, rows=rows, general=small)
-            )
+            emit = functools.partial(self.rows.versioned, rows=rows, general=small)
+        self.rows.speculating(row, emit, at_edge=self.at_edge)
 
     def _flush(self, nest: Nest, stage: Stage, real: Index, unwrapped: Index) -> None:
         """Copy to memory the part of a finished row that this tile owns."""

@@ -13,9 +13,9 @@ from stridewise.loops import terms
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.lanes import Lanes, lane_count
 from stridewise.loops.row import ROW, Row
-from stridewise.loops.speculation import at_both_ends, interior, straightened
+from stridewise.loops.speculation import Assumptions
 from stridewise.loops.target import Target
-from stridewise.loops.terms import Fold, Read
+from stridewise.loops.terms import FOLD_VARIABLE, Fold, Read
 from stridewise.loops.versions import Stretch, residues, row_versions, stretches
 
 ROWS_AHEAD = 2
@@ -26,23 +26,28 @@ class RowEmitter:
     def __init__(self, frame: Frame, target: Target) -> None:
         self.frame, self.target = frame, target
 
-    def speculating(self, row: Row, emit: Callable[[Row], None]) -> None:
-        tests, versions = zip(*straightened(row), strict=True)
-        self._cases(tests, [partial(self._bounded, version, emit) for version in versions])
-
-    def _bounded(self, row: Row, emit: Callable[[Row], None]) -> None:
-        facts, inner = interior(row)
-        width = self._width(row)
-        if not facts or width == 1 or len(row.span) == 1:
+    def speculating(self, row: Row, emit: Callable[[Row], None], *, at_edge: bool) -> None:
+        """In a tile that is known to be `at_edge`, whole rows are too rare for a version."""
+        straight = Assumptions.of_row(row)
+        if not straight.places or (width := self._width(row)) == 1 or len(row.span) == 1:
             emit(row)
             return
+        arms = [partial(self._bounded, straight.straighten().applied(row), width, emit, at_edge)]
+        if straight.bounds:
+            arms.append(partial(emit, dataclasses.replace(row, in_vectors=False)))
+        self.cases([straight.test], arms)
+
+    def _bounded(self, row: Row, width: int, emit: Callable[[Row], None], at_edge: bool) -> None:
+        inside = Assumptions.of_row(row).satisfy()
+        inner = inside.applied(row)
         whole, *edges = stretches(inner.roots, ROW, row.span, width, general=False)
         is_long = len(row.span) >= LONG_ROW * width and not (edges or whole.periodic)
-        if is_long and _has_unit_steps(inner, facts):
-            self._split(row, facts, inner, whole.width, emit)
+        if is_long and _has_unit_steps(inner, inside.bounds):
+            self._split(row, [*map(ix.nonnegative, inside.bounds)], inner, whole.width, emit)
+        elif inside.bounds and not at_edge:
+            self.cases([inside.test], [partial(emit, inner), partial(emit, row)])
         else:
-            holds = ix.all_of(at_both_ends(fact, row) for fact in facts)
-            self._cases([holds], [partial(emit, inner), partial(emit, row)])
+            emit(row)
 
     def _split(
         self, row: Row, facts: Sequence[Expr], inner: Row, width: int, emit: Callable[[Row], None]
@@ -61,9 +66,11 @@ class RowEmitter:
         if (streams := _streams_from(inner, start, width)) is ix.FALSE:
             through_the_cache()
         else:
-            self._cases(
+            self.cases(
                 [streams], [partial(self._streamed, inner, start, stop, width), through_the_cache]
             )
+        if start is row.start and stop is row.stop:
+            return
         with frame.loop(ix.ZERO, ix.const(2)) as side:
             first, end = (
                 frame.fix(ix.select(ix.less(side, 1), *ends), span.start, span.stop)
@@ -92,9 +99,9 @@ class RowEmitter:
             for box in boxes
         ]
         arms = [partial(self._by_residue, row.where(ix.narrowing(box)), box) for box in boxes]
-        self._cases(tests, arms if covered else [*arms, partial(self._along, row, general=True)])
+        self.cases(tests, arms if covered else [*arms, partial(self._along, row, general=True)])
 
-    def _cases(self, tests: Sequence[Expr], arms: Sequence[Callable[[], None]]) -> None:
+    def cases(self, tests: Sequence[Expr], arms: Sequence[Callable[[], None]]) -> None:
         b = self.frame.builder
         if len(arms) == 1:
             arms[0]()
@@ -103,7 +110,7 @@ class RowEmitter:
         with b.region() as holds:
             arms[0]()
         with b.region() as otherwise:
-            self._cases(tests[1:], arms[1:])
+            self.cases(tests[1:], arms[1:])
         b.emit(ops.case, condition, regions=[otherwise, holds])
 
     def _by_residue(self, row: Row, rows: Box) -> None:
@@ -117,7 +124,7 @@ class RowEmitter:
                     own = ix.narrowing(dict.fromkeys(whole.names, range(first, stop)))
                     version = row.where({name: ix.substitute(whole, own) * period + residue})
                     arms.append(partial(self._by_residue, version, others))
-                self._cases([ix.equal(ix.mod(here, period), r) for r in range(period)], arms)
+                self.cases([ix.equal(ix.mod(here, period), r) for r in range(period)], arms)
                 return
         self._along(row, general=False)
 
@@ -217,11 +224,10 @@ class RowEmitter:
         return dataclasses.replace(row, start=start, stop=stop, guard=ix.all_of(others))
 
 
-def _has_unit_steps(row: Row, facts: Sequence[Expr]) -> bool:
-    """Whether each fact bounds the place in the row, and each place is stored on its own."""
-    bounds = filter(None, map(ix.bound_in, facts))
+def _has_unit_steps(row: Row, bounds: Sequence[Expr]) -> bool:
+    """Whether the bounds are on the place in the row, and each place is stored on its own."""
     return (
-        all(ix.slope(bound, ROW) in (-1, 0, 1) for bound in bounds)
+        all(ix.slope(x, ROW) in (-1, 0, 1) and FOLD_VARIABLE not in x.names for x in bounds)
         and all(ix.slope(view.address(at), ROW) for view, at, _ in row.stores)
         and ROW not in row.guard.names
     )

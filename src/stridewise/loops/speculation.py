@@ -1,83 +1,117 @@
-"""Versions of a row for bounds that are known only at run time, as a tile kernel's are.
+"""Assumptions about bounds that are known only at run time, as a tile kernel's are.
 
-One test for each row finds that no index wraps or is clamped along it. Where all are also inside
-their arrays, the row runs with plain vector loads and stores.
+One test finds that no index wraps or is clamped within a box, which is a tile or one row of it.
+Where all indices are also inside their arrays, accesses are plain vector loads and stores.
 """
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from stridewise import index as ix
-from stridewise.index import Expr
+from stridewise.index import Box, Expr, Index
 from stridewise.loops import terms
+from stridewise.loops.plan import Stage, box_of
 from stridewise.loops.row import ROW, Row
-from stridewise.loops.terms import Load
+from stridewise.loops.terms import FOLD_VARIABLE, Fold, Load, Outside, Term
 
 
-def straightened(row: Row) -> list[tuple[Expr, Row]]:
-    """Versions, fastest first, each with the condition for it. The last needs none."""
-    straight, tests = row, []
-    while len(row.span) > 1 and (
-        found := next(filter(None, (_straightened(a, row) for a in _atoms(straight))), None)
-    ):
-        atom, linear, test = found
-        straight = _with(straight, {atom: linear})
-        tests.append(test)
-    if not tests:
-        return [(ix.TRUE, row)]
-    return [(ix.all_of(tests), straight), (ix.TRUE, dataclasses.replace(row, in_vectors=False))]
+@dataclass
+class Assumptions:
+    """What atoms come to, if no bound is negative. Each bound is affine within the box."""
 
+    box: Box
+    places: Sequence[Index]  # the address and the guard of each access to outside memory
+    bounds: list[Expr] = field(default_factory=list)
+    _rounds: list[dict[ix.Atom, Expr]] = field(default_factory=list)
 
-def interior(row: Row) -> tuple[list[Expr], Row]:
-    """The bounds on its accesses, and what the row is wherever all of them hold."""
-    facts, known = [], {}
-    for fact in (fact for _, guard in _places(row) for fact in ix.conjuncts(guard)):
-        if (bound := ix.bound_in(fact)) and ix.slope(bound, ROW) is not None:
-            atom, sign = fact.terms[0]
-            known[atom] = ix.const(sign > 0)
-            facts.append(fact)
-    return facts, _with(row, known) if known else row
+    @staticmethod
+    def of_stage(stage: Stage) -> Assumptions:
+        store = stage.store
+        stores = [(*store.index, store.guard)] if store and isinstance(store.array, Outside) else []
+        return Assumptions._of(box_of(stage.spans), [stage.body], stores)
 
+    @staticmethod
+    def of_row(row: Row) -> Assumptions:
+        stores = [(*at, row.guard) for view, at, _ in row.stores if not view.capacity]
+        return Assumptions._of({ROW: row.span}, row.roots, stores)
 
-def _places(row: Row) -> list[ix.Index]:
-    """The addresses and guards of its accesses to outside memory."""
-    found = [term.exprs for term in terms.walk(*row.roots) if isinstance(term, Load)]
-    return [*found, *((at[0], row.guard) for view, at, _ in row.stores if not view.capacity)]
+    @staticmethod
+    def _of(box: Box, roots: Sequence[Term], stores: Sequence[Index]) -> Assumptions:
+        parts = terms.walk(*roots)
+        if counts := [term.count.hi for term in parts if isinstance(term, Fold)]:
+            box = {**box, FOLD_VARIABLE: range(max(counts))}
+        return Assumptions(
+            box, [*(term.exprs for term in parts if isinstance(term, Load)), *stores]
+        )
 
+    def applied(self, row: Row) -> Row:
+        return row.changed(self, self.simplified) if self.bounds else row
 
-def _atoms(row: Row) -> list[ix.Atom]:
-    return [
-        atom
-        for atom in ix.atoms_in(x for place in _places(row) for x in place)
-        if ROW in atom.names
-    ]
+    def simplified(self, term: Term) -> Term:
+        return terms.Transform(self)(term)
 
+    def __call__(self, x: Expr) -> Expr:
+        for known in self._rounds:
+            x = ix.rewrite(x, known.get)
+        return x
 
-def at_both_ends(condition: Expr, row: Row) -> Expr:
-    ends = row.span.start, row.span.stop - 1
-    return ix.all_of(ix.substitute(condition, {ROW: ix.const(end)}) for end in ends)
+    @property
+    def test(self) -> Expr:
+        """Whether they hold all over the box."""
+        return ix.all_of(map(self._at_worst, self.bounds))
 
+    def straighten(self) -> Assumptions:
+        """Assume that nothing in the addresses and guards wraps, or meets a clamp."""
+        exprs = [self(x) for place in self.places for x in place]
+        while known := {
+            atom: linear for atom in ix.atoms_in(exprs) if (linear := self._straightened(atom))
+        }:
+            self._rounds.append(known)
+            exprs = [ix.rewrite(x, known.get) for x in exprs]
+        return self
 
-def _straightened(atom: ix.Atom, row: Row) -> tuple[ix.Atom, Expr, Expr] | None:
-    """The atom, what it is in most rows, and the condition for that."""
-    if any(ix.slope(x, ROW) is None for x in atom.operands):
+    def satisfy(self) -> Assumptions:
+        """Assume the bounds among the guards."""
+        known = {}
+        for fact in (fact for _, guard in self.places for fact in ix.conjuncts(self(guard))):
+            if (bound := ix.bound_in(fact)) and self._is_affine(bound):
+                atom, sign = fact.terms[0]
+                known[atom] = ix.const(sign > 0)
+                self.bounds.append(bound)
+        self._rounds.append(known)
+        return self
+
+    def _is_affine(self, x: Expr) -> bool:
+        """And known before the box is entered, unlike an index that is computed within it."""
+        lookups = (atom for atom in ix.atoms_in([x]) if isinstance(atom, ix.Lookup))
+        return all(ix.slope(x, name) is not None for name in self.box) and not any(
+            isinstance(atom.detail, Stage) for atom in lookups
+        )
+
+    def _moves(self, x: Expr) -> bool:
+        return not x.names.isdisjoint(self.box)
+
+    def _at_worst(self, bound: Expr) -> Expr:
+        ends = {n: s[0] if (ix.slope(bound, n) or 0) > 0 else s[-1] for n, s in self.box.items()}
+        return ix.nonnegative(ix.substitute(bound, {n: ix.const(end) for n, end in ends.items()}))
+
+    def _straightened(self, atom: ix.Atom) -> Expr | None:
+        if not self._moves(atom.expr) or not all(map(self._is_affine, atom.operands)):
+            return None
+        match atom:
+            case ix.Mod(y, period) if period >= 4 * max(len(self.box.get(n, ())) for n in y.names):
+                first = ix.substitute(y, {n: ix.const(s.start) for n, s in self.box.items()})
+                linear = y - first + ix.mod(first, period)
+                return self._given(linear, linear, period - 1 - linear)
+            case ix.Min((a, b)) | ix.Max((a, b)) if self._moves(a) != self._moves(b):
+                moving, fixed = (a, b) if self._moves(a) else (b, a)
+                return self._given(
+                    moving, moving - fixed if isinstance(atom, ix.Max) else fixed - moving
+                )
         return None
-    match atom:
-        case ix.Mod(y, period) if period >= 4 * len(row.span):
-            first = ix.substitute(y, {ROW: ix.const(row.span.start)})
-            linear = y - first + ix.mod(first, period)
-            return atom, linear, at_both_ends(ix.inside(linear, 0, period), row)
-        case ix.Min((a, b)) | ix.Max((a, b)) if (ROW in a.names) != (ROW in b.names):
-            moving, fixed = (a, b) if ROW in a.names else (b, a)
-            lead = moving - fixed if isinstance(atom, ix.Max) else fixed - moving
-            return atom, moving, at_both_ends(ix.nonnegative(lead), row)
-    return None
 
-
-def _with(row: Row, known: Mapping[ix.Atom, Expr]) -> Row:
-    def on_expr(x: Expr) -> Expr:
-        return ix.rewrite(x, known.get)
-
-    return row.changed(on_expr, terms.Transform(on_expr))
+    def _given(self, value: Expr, *bounds: Expr) -> Expr:
+        self.bounds += bounds
+        return value
