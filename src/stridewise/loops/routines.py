@@ -93,11 +93,16 @@ class RoutineEmitter:
             return lanes.combine(routine.attributes["combined"], *earlier, *later)
 
         def scanned(at: Expr) -> list[Value]:
+            """At each level, the second half of each group takes the total of its first half.
+
+            So only the last level moves anything between the halves of a register.
+            """
             values, reach = [self._load(buffer, at, width) for buffer in inputs], across
             while reach < width:
-                back = tuple(lane - reach * (lane >= reach) for lane in range(width))
+                ends = (lane - lane % reach - across + lane % across for lane in range(width))
+                back = tuple(end if lane & reach else lane for lane, end in enumerate(ends))
                 totals = combine([b(ops.shuffle, x, lanes=back) for x in values], values)
-                reached = b(ops.constant, value=Literal(np.arange(width) >= reach))
+                reached = b(ops.constant, value=Literal(np.arange(width) & reach > 0))
                 values = [
                     b(ops.select, reached, *pair) for pair in zip(totals, values, strict=True)
                 ]
