@@ -24,7 +24,7 @@ from stridewise.passes.elementary import BY_LIBRARY, ELEMENTARY
 from stridewise.passes.halves import HALVES
 from stridewise.runtime import cache, nvidia
 
-TARGET = Target(gpu=True)
+TARGET = Target(gpu=True, threads=1 << 18)  # about as many as a large GPU runs at once
 PTX_CALL = "__gpu$xla.gpu.ptx"
 
 
@@ -47,7 +47,7 @@ def compile_region(function: Block, options: Options) -> Program:
         program.decisions[kernel] = decisions
         return kernel
 
-    program.host = host_program(program.plan, finish)
+    program.host = host_program(program.plan, TARGET, finish)
     return program
 
 

@@ -1,84 +1,174 @@
-"""Which stages share a kernel. A GPU has no rings, but takes lags along every axis.
+"""Which stages share a kernel.
 
-The thread at point p computes each stage at p - lag. A stage that is then read at that one place
-only is a register, so a push to nineteen neighbours is one kernel.
+A stage that is read at one place lags behind its source, so a push to nineteen neighbours is one
+kernel. One that is read at several is computed again at each, while that is cheaper than memory.
 """
 
 from __future__ import annotations
 
-from stridewise.index import Shape
-from stridewise.loops.plan import Nest, Stage, Sweep, spans_of
-from stridewise.loops.terms import Source
+from collections.abc import Mapping
+
+from stridewise import index as ix
+from stridewise.index import Expr, Index, Shape
+from stridewise.loops import terms
+from stridewise.loops.gpu.points import lagging, middle, needed, team_of
+from stridewise.loops.plan import Nest, Stage, Sweep, box_of, spans_of
+from stridewise.loops.terms import Access, Array, Fold, Source
 
 MOST_OPERATIONS = 1200  # of one thread, for the sake of its registers
+OPERATIONS_A_BYTE = 5  # half of what a GPU can do in the time that it moves a byte
 
 
 class OpenKernel:
     def __init__(self, first: Stage) -> None:
         self.first, self.stages = first, [first]
         self.per_row: set[Stage] = set()
-        self.lags: dict[Source, Shape] = {first: (0,) * len(first.spans)}
+        self.rank = len(first.spans)
+        self.lags: dict[Source, Shape] = {first: (0,) * self.rank}
+        self.circles = [0] * self.rank
 
     def admit(self, stage: Stage) -> bool:
-        first, stages = self.first, self.stages
-        touched = {source for other in stages for source in (*other.reads, *other.writes)}
-        written = {array for other in stages for array in other.writes}
+        cost = sum(min(other.cost, 200) for other in (*self.stages, stage))
+        if cost > MOST_OPERATIONS or self._conflicts(stage):
+            return False
+        if any(source in self.lags for source in stage.reads):
+            _spell_rotations(stage)
+        inner = [access for access in stage.accesses if access.source in self.lags]
+        if team_of(self.first) > 1:
+            admitted = self._joins_team(stage, inner)
+        else:
+            admitted = team_of(stage) == 1 and self._joins_thread(stage, inner)
+        self.stages += [stage] * admitted
+        return admitted
+
+    def _conflicts(self, stage: Stage) -> bool:
+        """Threads run in no order, so none may read an array that a kernel changes."""
+        stores = [other.store for other in self.stages if other.store]
+        changed = {array for store in stores for array in (store.array, store.base)}
         base = stage.store and stage.store.base
-        if base in touched or not written.isdisjoint(stage.reads):
+        touched = any(base in other.reads for other in self.stages)
+        return touched or not changed.isdisjoint(stage.reads)
+
+    def _joins_team(self, stage: Stage, inner: list[Access]) -> bool:
+        """A team takes folds, what follows from them, and rows about as long as theirs."""
+        first, rank, team = self.first, self.rank, team_of(self.first)
+        assert isinstance(first.body, Fold)
+        if len(stage.spans) == rank:
+            suits = team_of(stage) == team or (bool(inner) and not stage.is_fold)
+        else:
+            suits = len(stage.spans) == rank + 1 and not stage.is_fold
+            suits = suits and team <= stage.shape[-1] <= 2 * first.body.count.hi
+        joins = (
+            suits
+            and not stage.is_update
+            and _is_near(stage.shape[:rank], self.lags[first], first.shape)
+            and all(access.index[:rank] == stage.position[:rank] for access in inner)
+            and all(_stays_in_column(stage, access, rank) for access in inner)
+        )
+        if joins:
+            self.lags[stage] = self.lags[first]
+        return joins
+
+    def _joins_thread(self, stage: Stage, inner: list[Access]) -> bool:
+        if len(stage.spans) != self.rank:
             return False
-        bases = {other.store.base for other in stages if other.store}
-        cost = sum(min(other.cost, 200) for other in (*stages, stage))
-        if (
-            not bases.isdisjoint(stage.reads)
-            or cost > MOST_OPERATIONS
-            or (lag := self._lag(stage)) is None
-        ):
-            return False
-        if first.folds_row or stage.folds_row:  # a warp, and not a thread, has each element
-            follows = any(access.source in self.lags for access in stage.accesses)
-            same = first.folds_row and stage.spans == first.spans and not any(lag)
-            if not same or stage.is_update or not (stage.folds_row or follows):
+        asked = set()
+        for access in inner:
+            if (gap := _gap(stage, access)) is None:
                 return False
-        stages.append(stage)
-        self.lags[stage] = lag
+            asked.add(tuple(a + b for a, b in zip(self.lags[access.source], gap, strict=True)))
+        lag = min(asked) if len(asked) == 1 else self.lags[self.first]
+        ends = zip(stage.shape, lag, self.first.shape, strict=True)
+        is_part = len(asked) == 1 and all(0 <= k <= m - n for n, k, m in ends)
+        if not (is_part or _is_near(stage.shape, lag, self.first.shape)):
+            return False
+        circles = self.circles.copy()
+        for axis, x in (pair for access in inner for pair in enumerate(access.index)):
+            if lag[axis] and isinstance(x.atom, ix.Mod) and x.atom.detail == stage.shape[axis]:
+                circles[axis] = stage.shape[axis]
+        shifts = all(
+            (x - own).is_constant
+            for access in inner
+            for x, own in zip(access.index, stage.position, strict=True)
+        )
+        lags = {**self.lags, stage: lag}
+        if not (shifts and len(asked) <= 1) and not self._pays(stage, lags, circles):
+            return False
+        self.lags, self.circles = lags, circles
         return True
 
-    def _lag(self, stage: Stage) -> Shape | None:
-        if len(stage.spans) != len(self.first.spans):
-            return None
-        lags = set()
-        for access in stage.accesses:
-            if access.source in self.lags:
-                gaps = [x - own for x, own in zip(access.index, stage.position, strict=True)]
-                if not all(gap.is_constant for gap in gaps):
-                    return None
-                pairs = zip(self.lags[access.source], gaps, strict=True)
-                lags.add(tuple(lag + gap.constant for lag, gap in pairs))
-        lag = min(lags, default=self.lags[self.first])
-        ends = zip(stage.shape, lag, self.first.shape, strict=True)
-        far = any(max(abs(n + k - m), abs(k)) > 8 + max(n, m) // 8 for n, k, m in ends)
-        is_part = lags and all(
-            k >= 0 and n + k <= m
-            for n, k, m in zip(stage.shape, lag, self.first.shape, strict=True)
+    def _pays(self, new: Stage, lags: Mapping[Source, Shape], circles: list[int]) -> bool:
+        """Whether the work at a usual point beats keeping every stage, and edges' code is small."""
+        stages = [*self.stages, new]
+        read = {source for stage in stages for source in stage.reads}
+        kept = sum(2 * stage.dtype.itemsize for stage in stages)
+        kept += sum(source.dtype.itemsize for source in read if isinstance(source, Array))
+
+        def work(point: Index) -> int:
+            last = (stage for stage in stages if stage.store or stage not in read)
+            wanted = ((stage, lagging(point, lags[stage], circles)) for stage in last)
+            return terms.operations(*needed(wanted, lags).values())
+
+        return (
+            work(middle(self.first.shape)) <= OPERATIONS_A_BYTE * kept
+            and work(self.first.position) <= MOST_OPERATIONS
         )
-        return None if len(lags) > 1 or (far and not is_part) else lag
 
     def finish(self) -> Sweep:
-        for stage in self.stages:
-            self.lags.setdefault(stage, self._lag(stage) or ())
+        for stage in self.stages:  # those that came since keep a part of another
+            self.lags.setdefault(stage, self.lags.get(stage.body.detail, ()))
         stored = [stage for stage in self.stages if stage.store]
-        starts, stops = (
-            [
-                [getattr(span, end) + k for span, k in zip(s.spans, self.lags[s], strict=True)]
-                for s in stored
-            ]
-            for end in ("start", "stop")
-        )
-        origin = [min(column) for column in zip(*starts, strict=True)]
-        extents = tuple(max(column) - low for low, *column in zip(origin, *stops, strict=True))
+        origin, extents = [], []
+        for axis, circle in enumerate(self.circles):
+            spans = [(s.spans[axis], 0 if circle else self.lags[s][axis]) for s in stored]
+            origin.append(0 if circle else min(span.start + lag for span, lag in spans))
+            extents.append(max(circle, *(span.stop + lag - origin[-1] for span, lag in spans)))
         lags = {
             stage: tuple(k - low for k, low in zip(self.lags[stage], origin, strict=True))
             for stage in self.stages
         }
-        nest = Nest(self.stages, spans_of(extents), (), 0, [])
-        return Sweep([nest], extents, [], extents, 1, {}, {}, set(), 0.0, lags=lags)
+        shape, wraps = tuple(extents), [*map(bool, self.circles)]
+        nest = Nest(self.stages, spans_of(shape), (), 0, [])
+        return Sweep([nest], shape, wraps, shape, 1, {}, {}, set(), 0.0, lags=lags)
+
+
+def _spell_rotations(stage: Stage) -> None:
+    """A choice that turns an axis round becomes a remainder, which the opposite turn cancels."""
+    box = box_of(stage.spans)
+
+    def rotation(atom: ix.Atom) -> Expr | None:
+        if not isinstance(atom, ix.Select) or len(atom.names) > 1 or atom.names - box.keys():
+            return None
+        for name in atom.names:
+            length, start = box[name].stop, ix.substitute(atom.expr, {name: ix.ZERO})
+            if start.is_constant and atom.expr.within(0, length - 1):
+                turned = ix.mod(ix.variable(name, 0, length - 1) + start, length)
+                if ix.settle(ix.equal(atom.expr, turned), {name: box[name]}) is ix.TRUE:
+                    return turned
+        return None
+
+    stage.redefine(terms.Transform(lambda x: ix.rewrite(x, rotation))(stage.body), stage.store)
+
+
+def _is_near(shape: Shape, lag: Shape, other: Shape) -> bool:
+    ends = zip(shape, lag, other, strict=True)
+    return all(max(abs(n + k - m), abs(k)) <= 8 + max(n, m) // 8 for n, k, m in ends)
+
+
+def _stays_in_column(stage: Stage, access: Access, rank: int) -> bool:
+    """A row is computed again for each reader, so none may read it at several places."""
+    same = [other for other in stage.accesses if other.source is access.source]
+    return len(access.index) == rank or len(same) == 1
+
+
+def _gap(stage: Stage, access: Access) -> Shape | None:
+    """How far the read is from its reader away from the edges, if that is the same all around."""
+    gaps = []
+    for axis, (x, own) in enumerate(zip(access.index, stage.position, strict=True)):
+        centre = stage.shape[axis] // 2
+        around = range(max(0, centre - 1), min(centre + 2, stage.shape[axis]))
+        found = {ix.substitute(x - own, {ix.axis_name(axis): ix.const(k)}) for k in around}
+        if len(found) > 1 or not (gap := found.pop()).is_constant:
+            return None
+        gaps.append(gap.constant)
+    return tuple(gaps)

@@ -1,7 +1,7 @@
 """A plan as a host program: launches, in loops and branches that XLA runs.
 
-A launch writes into arrays that it is given, so every buffer is named and none is copied. A counted
-loop makes two trips at a time, from its carries to spares and back.
+A launch writes into arrays that it is given, so every buffer is named and none is copied. A loop
+makes two trips at a time, from its carries to spares and back.
 """
 
 from __future__ import annotations
@@ -9,24 +9,29 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from stridewise.ir import I32, INDEX, Block, Builder, Tile, Value, ops
+from stridewise.ir import BOOL, I32, INDEX, Block, Builder, Tile, Value, ops
 from stridewise.ir.ops import Kernel
 from stridewise.loops.gpu.threads import make_kernel, operands_of
 from stridewise.loops.plan import Branch, Loop, Pass, Plan, Sweep
+from stridewise.loops.target import Target
 from stridewise.loops.terms import Array
 
 Scope = Mapping[Any, Value]  # the values of arrays, and of loops' counters by name
 
 
-def host_program(plan: Plan, finish: Callable[[Kernel], Kernel]) -> Block:
+def host_program(plan: Plan, target: Target, finish: Callable[[Kernel], Kernel]) -> Block:
     """`finish` sees each kernel once, however often it is launched."""
-    host = _Host(Builder(Tile(array.shape, array.dtype) for array in plan.arguments), finish)
+    host = _Host(
+        Builder(Tile(array.shape, array.dtype) for array in plan.arguments), target, finish
+    )
     return host.b.finish(host.plan(plan, {}, host.b.block.arguments))
 
 
 class _Host:
-    def __init__(self, builder: Builder, finish: Callable[[Kernel], Kernel]) -> None:
-        self.b, self.finish = builder, finish
+    def __init__(
+        self, builder: Builder, target: Target, finish: Callable[[Kernel], Kernel]
+    ) -> None:
+        self.b, self.target, self.finish = builder, target, finish
         self.kernels: dict[Sweep, Kernel] = {}
 
     def _value(self, array: Array, scope: Scope) -> Value:
@@ -53,7 +58,7 @@ class _Host:
 
     def _launch(self, sweep: Sweep, scope: Scope) -> dict[Array, Value]:
         if sweep not in self.kernels:
-            self.kernels[sweep] = self.finish(make_kernel(sweep))
+            self.kernels[sweep] = self.finish(make_kernel(sweep, self.target))
         counters, reads, writes = operands_of(sweep)
         bases = {s.store.array: s.store.base for s in sweep.stages if s.store}
         arrays = (self._value(x, scope) for x in (*reads, *(bases[x] or x for x in writes)))
@@ -79,55 +84,99 @@ class _Host:
         return {k: arrays[k] for k in swapped}
 
     def _loop(self, loop: Loop, scope: Scope) -> Sequence[Value]:
-        b, (trip,) = self.b, loop.passes
-        carries = [
-            self._value(a or w, scope) for a, w in zip(loop.initials, loop.writes, strict=True)
-        ]
-        swapped = [k for k in range(len(carries)) if k not in loop.in_place]
-
-        def advance(
-            number: Value, current: Sequence[Value], spares: Mapping[int, Value]
-        ) -> list[Value]:
-            return self.plan(trip.body, {**scope, trip.counter: number}, current, spares)
-
+        pairs = zip(loop.initials, loop.writes, strict=True)
+        carries = [self._value(initial or written, scope) for initial, written in pairs]
+        trips = _Trips(self, loop, scope)
         if loop.test:
-            with b.region(carry.type for carry in carries) as test:
-                test.results = self.plan(loop.test, scope, test.arguments)
-            with b.region(carry.type for carry in carries) as body:
-                spares = self._prepared(trip, scope, body.arguments, swapped)
-                body.results = advance(b.constant(0), body.arguments, spares)
-            return b.emit(ops.while_, *carries, regions=[test, body])
-        known = loop.count if isinstance(loop.count, int) else None
-        if peeled := int(bool(known)):  # the initial arrays are the caller's, and so are only read
-            carries = advance(b.constant(0), carries, self._prepared(trip, scope, carries, swapped))
-        if known is not None and known <= 1:
+            return trips.for_as_long_as(loop.test, carries)
+        if isinstance(loop.count, Array):
+            return trips.counted_at_run_time(self._value(loop.count, scope), carries)
+        return trips.counted(loop.count or 0, carries)
+
+
+class _Trips:
+    """A loop's state is its carries, and then a spare for each that is not updated in place."""
+
+    def __init__(self, host: _Host, loop: Loop, scope: Scope) -> None:
+        self.host, self.b, self.scope, (self.trip,) = host, host.b, scope, loop.passes
+        self.size = len(loop.writes)
+        self.swapped = [k for k in range(self.size) if k not in loop.in_place]
+
+    def _with_spares(self, carries: Sequence[Value]) -> list[Value]:
+        """They start with what no trip changes."""
+        arrays = self.host.plan(self.trip.unchanged, self.scope, carries)
+        return [*carries, *(arrays[k] for k in self.swapped)]
+
+    def _advance(self, number: Value, state: Sequence[Value]) -> list[Value]:
+        carries, scope = state[: self.size], {**self.scope, self.trip.counter: number}
+        spares = dict(zip(self.swapped, state[self.size :], strict=True))
+        made = self.host.plan(self.trip.body, scope, carries, spares)
+        return [*made, *(carries[k] for k in self.swapped)]
+
+    def _in_pairs(self, first: int, pairs: Value, state: Sequence[Value]) -> Sequence[Value]:
+        """Counting from 0 by 1, so that XLA knows a constant count and never waits for a test."""
+        b, types = self.b, [INDEX, *(value.type for value in state)]
+        with b.region(types) as test:
+            test.results = [b(ops.less, test.arguments[0], pairs)]
+        with b.region(types) as body:
+            pair, *current = body.arguments
+            for number in first, first + 1:
+                twice = b(ops.add, pair, pair)
+                current = self._advance(b(ops.add, twice, b.constant(number)), current)
+            body.results = [b(ops.add, pair, b.constant(1)), *current]
+        return b.emit(ops.while_, b.constant(0), *state, regions=[test, body])[1:]
+
+    def counted(self, count: int, carries: Sequence[Value]) -> Sequence[Value]:
+        """The first trip stands apart: it reads the caller's arrays, which must not be spares."""
+        b = self.b
+        if count > 0:
+            carries = self._advance(b.constant(0), self._with_spares(carries))[: self.size]
+        if count <= 1:
             return carries
-        count = (
-            self._value(loop.count, scope) if isinstance(loop.count, Array) else b.constant(known)
-        )
-        one, spares = b.constant(1), self._prepared(trip, scope, carries, swapped)
-        state: Sequence[Value] = [b.constant(peeled), *carries, *spares.values()]
+        state: Sequence[Value] = self._with_spares(carries)
+        if count > 2:
+            state = self._in_pairs(1, b.constant((count - 1) // 2), state)
+        if count % 2 == 0:
+            state = self._advance(b.constant(count - 1), state)
+        return state[: self.size]
 
-        def parts(state: Sequence[Value]) -> tuple[Value, list[Value], dict[int, Value]]:
-            number, *arrays = state
-            return (
-                number,
-                arrays[: len(carries)],
-                dict(zip(swapped, arrays[len(carries) :], strict=True)),
-            )
-
-        with b.region([INDEX, *(x.type for x in state[1:])]) as test:
-            test.results = [b(ops.less, b(ops.add, test.arguments[0], one), count)]
-        with b.region(x.type for x in state) as body:
-            number, current, spares = parts(body.arguments)
-            for _ in range(2):
-                current, spares = advance(number, current, spares), {k: current[k] for k in swapped}
-                number = b(ops.add, number, one)
-            body.results = [number, *current, *spares.values()]
-        number, current, spares = parts(b.emit(ops.while_, *state, regions=[test, body]))
-        if known is not None:
-            return advance(number, current, spares) if (known - peeled) % 2 else current
+    def counted_at_run_time(self, count: Value, carries: Sequence[Value]) -> Sequence[Value]:
+        b, two = self.b, self.b.constant(2)
+        state = self._in_pairs(0, b(ops.divide, count, two), self._with_spares(carries))
         with b.region() as last:
-            last.results = advance(number, current, spares)
-        is_odd = b.convert(b(ops.less, number, count), I32)
-        return b.emit(ops.case, is_odd, regions=[Block(results=current), last])
+            last.results = self._advance(b(ops.subtract, count, b.constant(1)), state)[: self.size]
+        is_odd = b(ops.equal, b(ops.remainder, count, two), b.constant(1))
+        return self._either(is_odd, Block(results=[*state[: self.size]]), last)
+
+    def for_as_long_as(self, test: Plan, carries: Sequence[Value]) -> Sequence[Value]:
+        """If the test fails between the two trips of a pair, the results are in the spares."""
+        b, zero = self.b, self.b.constant(0)
+
+        def goes_on(state: Sequence[Value]) -> Value:
+            return self.host.plan(test, self.scope, state[: self.size])[0]
+
+        def swapped(state: Sequence[Value]) -> list[Value]:
+            spares = dict(zip(self.swapped, state[self.size :], strict=True))
+            return [
+                *(spares.get(k, state[k]) for k in range(self.size)),
+                *(state[k] for k in spares),
+            ]
+
+        start = [goes_on(carries), b.constant(True, BOOL), *self._with_spares(carries)]
+        with b.region(value.type for value in start) as deciding:
+            deciding.results = deciding.arguments[:1]
+        with b.region(value.type for value in start) as body:
+            halfway = self._advance(zero, body.arguments[2:])
+            is_even = goes_on(halfway)
+            with b.region() as second:
+                state = self._advance(zero, halfway)
+                second.results = [goes_on(state), *state]
+            stopped = Block(results=[b.constant(False, BOOL), *swapped(halfway)])
+            again, *state = self._either(is_even, stopped, second)
+            body.results = [again, is_even, *state]
+        _, is_even, *state = b.emit(ops.while_, *start, regions=[deciding, body])
+        odd, even = (Block(results=each[: self.size]) for each in (swapped(state), state))
+        return self._either(is_even, odd, even)
+
+    def _either(self, choice: Value, if_false: Block, if_true: Block) -> Sequence[Value]:
+        return self.b.emit(ops.case, self.b.convert(choice, I32), regions=[if_false, if_true])

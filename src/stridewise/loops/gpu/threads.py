@@ -1,106 +1,105 @@
-"""A sweep as a kernel. Consecutive threads take consecutive points, so accesses coalesce."""
+"""A sweep as the code of one thread: a version for the interior, and one for the edges."""
 
 from __future__ import annotations
 
+import functools
 import math
-import types
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index
-from stridewise.ir import (
-    BOOL,
-    F32,
-    F64,
-    I32,
-    I64,
-    INDEX,
-    U64,
-    Block,
-    Buffer,
-    Builder,
-    Rewriter,
-    Value,
-    ops,
-    remove_dead,
-    unsigned,
-)
-from stridewise.ir.ops import WARP, Kernel
+from stridewise.ir import F32, F64, I64, Block, Buffer, Builder, Rewriter, Value, ops, remove_dead
+from stridewise.ir.ops import Kernel
 from stridewise.loops import terms
 from stridewise.loops.atomics import combine_atomically
 from stridewise.loops.frame import Frame, View
+from stridewise.loops.gpu.mapping import VECTOR_BYTES, choose_mapping, interior
+from stridewise.loops.gpu.points import BLOCK, needed, place_of, store_at, team_of, terms_at
+from stridewise.loops.gpu.teams import MOST_WRITTEN_OUT, fold_together
 from stridewise.loops.lanes import Lanes
 from stridewise.loops.plan import Stage, Sweep
-from stridewise.loops.terms import (
-    FOLD_VARIABLE,
-    Apply,
-    Array,
-    Choice,
-    Const,
-    Fold,
-    Read,
-    Source,
-    Term,
-)
+from stridewise.loops.target import Target
+from stridewise.loops.terms import FOLD_VARIABLE, Array, Choice, Fold, Source, Term
 from stridewise.passes.canonicalize import CANONICALIZE
 from stridewise.passes.materialize import Materializer
-
-BLOCK = 128  # threads
-VECTOR_BYTES = 16
-LIGHT = 48  # operations, up to which a thread takes a vector of points
-FEW_FOLDS = 1024  # with fewer, a long fold gets a block and not a warp
 
 _LANE = "x"
 
 
 class _ThreadFrame(Frame):
-    """Indices are 32-bit where they fit, and a stage of this kernel is a register."""
+    """Indices are 32-bit where they fit, and a stage of this kernel is computed as it is read."""
 
-    def __init__(self, builder: Builder) -> None:
+    thread: _Thread
+
+    def __init__(self, builder: Builder, stages: Sequence[Stage]) -> None:
         super().__init__(builder)
         self.scalars = Materializer(builder, self.leaf, narrow=True)
-        self.registers: dict[Source, Value] = {}
+        self.order: dict[Source, int] = {s: k for k, s in enumerate(stages) if team_of(s) == 1}
+        self.views: dict[Source, View] = {}
+        self.totals: dict[Source, Value] = {}  # of the team's folds
+        self.uses = Counter[Term]()
 
     def offset(self, x: Expr) -> Value:
         """Its constant is added last, so that it becomes an immediate beside a shared base."""
         base = self.builder.convert(self.scalars.integer(x - x.constant), I64)
         return self.builder(ops.add, base, self.builder.constant(x.constant))
 
-    def load(self, view: View, index: Index) -> Value:
-        if view in self.registers:
-            return self.registers[view]
-        offset = self.offset(view.address(view.clamped(index)))
-        return self.builder(ops.load, view.buffer, offset, shape=())
+    def address(self, source: Source, index: Index) -> tuple[Value, Value]:
+        """An unused read may leave its row, as long as it stays in the buffer."""
+        view = source if isinstance(source, View) else self.views[source]
+        if not (address := view.address(index)).within(0, view.size - 1):
+            address = view.address(view.clamped(index))
+        return view.buffer, self.offset(address)
+
+    def load(self, source: Source, index: Index) -> Value:
+        if not isinstance(source, Stage):
+            return self.builder(ops.load, *self.address(source, index), shape=())
+        key = self.thread, source, index
+        return self.totals.get(source) or self.builder.remember(key, lambda: self._made(*key[1:]))
+
+    def _made(self, stage: Stage, index: Index) -> Value:
+        """What it is made from comes first, so that a long chain does not recurse as deep."""
+        bodies, thread = needed([(stage, index)], self.order), self.thread
+        for source, at in sorted(bodies, key=lambda element: self.order[element[0]]):
+            if not any(FOLD_VARIABLE in x.names for x in at):
+                body = bodies[source, at]
+                self.builder.remember((thread, source, at), functools.partial(thread.value, body))
+        return thread.value(bodies[stage, index])
 
 
 class _Thread(Lanes):
     """Emits terms for one point, or for a vector of them whose accesses are all aligned."""
 
     frame: _ThreadFrame
-    uses: Mapping[Term, int] = types.MappingProxyType({})
 
     def scalar(self, x: Expr) -> Value:
         return self.frame.offset(x)
 
-    def _load(self, view: View, index: Index) -> Value:
-        return self.frame.registers.get(view) or super()._load(view, index)
+    def value(self, term: Term) -> Value:
+        """It is remembered for as long as it is in scope, so that any region may ask for one."""
+        assumed = self._values.get(term)
+        return assumed or self.builder.remember((self, term), lambda: self._emit(term))
+
+    def _load(self, source: Source, index: Index) -> Value:
+        if isinstance(source, Stage):
+            return self.frame.load(source, index)
+        return super()._load(self.frame.views[source], index)
+
+    def _fold_row(self, fold: Fold) -> Value:
+        return self._fold_across(fold)
 
     def _emit(self, term: Term) -> Value:
-        """What only an edge reads is loaded only there."""
-        if isinstance(term, Choice) and self.width == 1:
-            for k, arm in enumerate(term.children):
-                if (
-                    isinstance(arm, Read)
-                    and isinstance(arm.detail, View)
-                    and self.uses.get(arm) == 1
-                ):
-                    arms = [Block(results=[self.value(term.children[1 - k])])]
-                    guard = self._condition(term.exprs[0])
-                    with self.builder.region() as lazy:
-                        lazy.results = [self._emit(arm)]
-                    arms.insert(1 - k, lazy)
-                    return self.builder(ops.case, guard, regions=arms)
+        """What only one side of a choice reads is loaded only there."""
+        for k, arm in enumerate(term.children) if isinstance(term, Choice) else ():
+            if isinstance(arm.detail, Array) and self.frame.uses[arm] == 1:
+                arms = [Block(results=[self.value(term.children[1 - k])])]
+                guard = self._condition(term.exprs[0])
+                address = self.frame.address(arm.detail, arm.exprs)  # others may share its parts
+                with self.builder.region() as lazy:
+                    lazy.results = [self.builder(ops.load, *address, shape=())]
+                arms.insert(1 - k, lazy)
+                return self.builder(ops.case, guard, regions=arms)
         return super()._emit(term)
 
 
@@ -114,14 +113,16 @@ def operands_of(sweep: Sweep) -> tuple[list[str], list[Array], list[Array]]:
     return sorted(n for n in names if n.startswith("t")), reads, [*dict.fromkeys(sweep.writes)]
 
 
-def make_kernel(sweep: Sweep) -> Kernel:
-    return _KernelEmitter(sweep).kernel()
+def make_kernel(sweep: Sweep, target: Target) -> Kernel:
+    return _KernelEmitter(sweep, target).kernel()
 
 
 class _KernelEmitter:
-    def __init__(self, sweep: Sweep) -> None:
+    def __init__(self, sweep: Sweep, target: Target) -> None:
         b = self.b = Rewriter(CANONICALIZE)
-        self.sweep, self.frame = sweep, _ThreadFrame(b)
+        self.sweep, self.frame = sweep, _ThreadFrame(b, sweep.stages)
+        self.mapping = choose_mapping(sweep, target)
+        self.interior = interior(sweep, self.mapping, target)
         counters, reads, writes = operands_of(sweep)
         arrays = [*(Array((), I64) for _ in counters), *reads, *writes]
         b.block.arguments = [Value(Buffer(array.dtype)) for array in arrays]
@@ -129,174 +130,126 @@ class _KernelEmitter:
         for array in sweep.reads:
             if isinstance(array, Array) and array.data:
                 buffers[array] = b(ops.table, value=array.data)
-        self.views: dict[Source, Source] = {
-            array: View(buffer, array.shape, ix.row_major(array.shape), capacity=array.size)
-            for array, buffer in buffers.items()
-        }
+        for array, buffer in buffers.items():
+            strides = ix.row_major(array.shape)
+            self.frame.views[array] = View(buffer, array.shape, strides, capacity=array.size)
         for name, buffer in zip(counters, b.block.arguments, strict=False):
             self.frame.variables[name] = b(ops.load, buffer, b.constant(0), shape=())
-        self.addressed = terms.Redirection(lambda x, at: terms.read(self.views.get(x, x), at))
         self.thread = self.frame.bind(b(ops.thread_id, axis=0), 0, BLOCK - 1)
-        self.team, self.width = self._team(), self._width()
-
-    def _team(self) -> int:
-        """Threads for each point."""
-        counts = [
-            s.body.count.lo for s in self.sweep.stages if isinstance(s.body, Fold) and s.folds_row
-        ]
-        if min(counts, default=0) < WARP:
-            return 1
-        return (
-            BLOCK
-            if min(counts) >= 8 * BLOCK and math.prod(self.sweep.extents) < FEW_FOLDS
-            else WARP
-        )
-
-    def _width(self) -> int:
-        """Points for each thread: several only where every access is proved aligned."""
-        sweep, stages = self.sweep, self.sweep.stages
-        parts = terms.walk(*(stage.body for stage in stages))
-        width = VECTOR_BYTES // max(4, *(term.dtype.itemsize for term in parts))
-        plain = all(isinstance(term, Read | Apply | Const) for term in parts)
-        in_step = all(
-            s.shape == sweep.extents and not (any(sweep.lags[s]) or s.is_update) for s in stages
-        )
-        if (
-            not (plain and in_step and sweep.extents)
-            or sweep.extents[-1] % width
-            or len(parts) > LIGHT
-        ):
-            return 1
-        name = ix.axis_name(len(sweep.extents) - 1)
-        places = [(t.detail, t.exprs) for t in parts if isinstance(t.detail, Array)]
-        for array, index in [*places, *((s.store.array, s.store.index) for s in stages if s.store)]:
-            address = ix.flatten(index, array.shape)
-            aligned = ix.substitute(address, {name: ix.ZERO}).divisor % width == 0
-            inside = all(x.is_affine for x in index) and ix.in_bounds(index, array.shape) is ix.TRUE
-            if not inside or (
-                name in address.names and (ix.slope(address, name) != 1 or not aligned)
-            ):
-                return 1
-        return width
+        self.member = ix.mod(self.thread, self.mapping.team)
 
     def kernel(self) -> Kernel:
-        b, frame, extents = self.b, self.frame, self.sweep.extents
-        shape = (*extents[:-1], *(extent // self.width for extent in extents[-1:]))
-        blocks = -(-math.prod(shape) * self.team // BLOCK)
+        b, frame, shape = self.b, self.frame, self.mapping.shape
+        blocks = -(-math.prod(shape) * self.mapping.team // BLOCK)
         block = frame.bind(b(ops.block_id, axis=0), 0, blocks - 1)
-        number = ix.floordiv(BLOCK * block + self.thread, self.team)
+        number = ix.floordiv(BLOCK * block + self.thread, self.mapping.team)
         with frame.when(ix.less(number, math.prod(shape))):
-            place = ix.unflatten(number, shape)
-            point = [frame.fix(x, 0, n - 1) for x, n in zip(place, shape, strict=True)]
-            first = point[-1] * self.width if self.width > 1 else ix.ZERO
-            if self.width > 1:
-                point[-1] = ix.variable(_LANE, 0, extents[-1] - 1)
-            self._point(_Thread(frame, _LANE, first, self.width, VECTOR_BYTES), point)
+            pairs = zip(ix.unflatten(number, shape), shape, strict=True)
+            self._versions(tuple(frame.fix(x, 0, extent - 1) for x, extent in pairs))
         remove_dead(b.finish())
         return Kernel(b.block, (blocks, 1, 1), (BLOCK, 1, 1))
 
-    def _point(self, thread: _Thread, point: Sequence[Expr]) -> None:
-        stages, frame = self.sweep.stages, self.frame
-        places = {
-            s: [x - k for x, k in zip(point, self.sweep.lags[s], strict=True)] for s in stages
-        }
-        bodies = {stage: self.addressed(terms.at(stage.body, places[stage])) for stage in stages}
-        thread.uses = Counter(x for term in terms.walk(*bodies.values()) for x in term.children)
-        for stage, body in bodies.items():
-            if stage.is_update:
-                value = None
-            elif isinstance(body, Fold) and body.along_row:
-                value = frame.registers[stage] = self._fold(thread, body)
-            else:
-                value = frame.registers[stage] = thread.vector(body)
-            if store := stage.store:
-                exprs = ix.compose((store.guard, *store.index), places[stage])
-                guard, *index = (thread.at_lane(self.addressed.expr(x)) for x in exprs)
-                pairs = zip(map(thread.at_lane, places[stage]), stage.spans, strict=True)
-                own = (ix.inside(x, span.start, span.stop) for x, span in pairs)
-                leads = ix.less(ix.mod(self.thread, self.team), 1)
-                view = self.views[store.array]
-                assert isinstance(view, View)
-                with frame.when(ix.all_of((*own, guard, leads))):
-                    offset = frame.offset(view.address(tuple(index)))
-                    if value:
-                        self.b.emit(ops.store, view.buffer, offset, value)
-                    else:
-                        self._update(stage, body, view, offset)
+    def _versions(self, team: Index) -> None:
+        b, frame, mapping = self.b, self.frame, self.mapping
+        if mapping.width > 1:
+            lanes = ix.variable(_LANE, 0, self.sweep.extents[-1] - 1)
+            self._points([(*team[:-1], lanes)], team[-1] * mapping.width)
+            return
+        bounds = [(x, span.start, span.stop) for x, span in zip(team, self.interior, strict=True)]
+        if (is_inside := ix.all_of(ix.inside(*each) for each in bounds)) is ix.TRUE:
+            self._points(mapping.points(team))
+            return
+        choice = frame.scalars.condition(is_inside)
+        with b.region() as edge, frame.loop(ix.ZERO, ix.const(mapping.turns)) as turn:
+            point = mapping.point(team, turn)
+            with frame.when(ix.in_bounds(point, self.sweep.extents)):
+                pairs = zip(point, self.sweep.extents, strict=True)
+                self._points([tuple(frame.fix(x, 0, extent - 1) for x, extent in pairs)])
+        with b.region() as inside:
+            narrowed = tuple(frame.fix(x, start, stop - 1) for x, start, stop in bounds)
+            self._points(mapping.points(narrowed))
+        b.emit(ops.case, choice, regions=[edge, inside])
 
-    def _update(self, stage: Stage, body: Term, view: View, offset: Value) -> None:
+    def _points(self, points: Sequence[Index], first: Expr = ix.ZERO) -> None:
+        """All values come before any store, whose guard would keep later loads from starting."""
+        sweep, frame = self.sweep, self.frame
+        frame.thread = _Thread(frame, _LANE, first, self.mapping.width, VECTOR_BYTES)
+        frame.uses = Counter(x for t in terms.walk(*terms_at(sweep, points)) for x in t.children)
+        elements = [(s, p, place_of(sweep, s, p)) for p in points for s in sweep.stages]
+        made: dict[Hashable, Sequence[Value]] = {}  # the two folds of an argmax are one loop
+        for stage, _, place in elements:
+            if team_of(stage) > 1 and isinstance(fold := terms.at(stage.body, place), Fold):
+                if (key := (fold.children, fold.count)) not in made:
+                    made[key] = fold_together(frame.thread, fold, self.member)
+                frame.totals[stage] = made[key][fold.which]
+        elements = [element for element in elements if element[0].store]
+        for stage, point, place in elements:
+            if len(place) == len(point):
+                self._prepare(stage, place)
+        for stage, point, place in elements:
+            if len(place) == len(point):
+                self._store(stage, point, place, ix.less(self.member, 1))
+            else:
+                self._store_row(stage, point, place)
+
+    def _prepare(self, stage: Stage, place: Index) -> None:
+        """Of an update, only the stages that it reads: the old element must wait for its guard."""
+        if not stage.is_update:
+            self.frame.load(stage, place)
+            return
+        for access in stage.accesses:
+            if isinstance(access.source, Stage):
+                self.frame.load(access.source, ix.compose(access.index, place))
+
+    def _store_row(self, stage: Stage, point: Index, place: Index) -> None:
+        frame, span, team = self.frame, stage.spans[-1], self.mapping.team
+        if len(span) > MOST_WRITTEN_OUT * team:
+            start, stop = (frame.offset(x) for x in (self.member + span.start, ix.const(span.stop)))
+            with self.b.loop(start, stop, team) as counter:
+                column = frame.bind(counter, span.start, span.stop - 1)
+                self._store(stage, point, (*place[:-1], column))
+            return
+        places = [(*place[:-1], self.member + start) for start in span[::team]]
+        for each in places:
+            frame.load(stage, each)
+        for each in places:
+            self._store(stage, point, each)
+
+    def _store(self, stage: Stage, point: Index, place: Index, leads: Expr = ix.TRUE) -> None:
+        assert stage.store
+        frame, thread, view = self.frame, self.frame.thread, self.frame.views[stage.store.array]
+        guard, index = store_at(self.sweep, stage, point, place)
+        with frame.when(ix.all_of((thread.at_lane(guard), leads))):
+            offset = frame.offset(thread.at_lane(view.address(index)))
+            if stage.is_update:
+                self._update(stage, terms.at(stage.body, place), offset)
+            else:
+                value = self.b.splat(frame.load(stage, place), thread.shape)
+                self.b.emit(ops.store, view.buffer, offset, value)
+
+    def _update(self, stage: Stage, body: Term, offset: Value) -> None:
         """One that reads an element which another thread may write too is atomic."""
-        b, olds = self.b, [term for term in terms.walk(body) if term.detail is view]
+        assert stage.store
+        b, array = self.b, stage.store.array
+        buffer = self.frame.views[array].buffer
+        olds = [term for term in terms.walk(body) if term.detail is array]
 
         def computed(term: Term, old: Value | None = None) -> Value:
             thread = _Thread(self.frame, _LANE, ix.ZERO, 1, VECTOR_BYTES)
             thread.assume(dict.fromkeys(olds, old) if old else {})
             return thread.value(term)
 
-        native = view.dtype in (F32, F64) or (view.dtype.kind in "iu" and view.dtype.itemsize >= 4)
+        native = array.dtype in (F32, F64) or (
+            array.dtype.kind in "iu" and array.dtype.itemsize >= 4
+        )
         if not olds or all(stage.told_apart):
-            b.emit(ops.store, view.buffer, offset, computed(body))
+            b.emit(ops.store, buffer, offset, computed(body))
         elif (
             native
             and body.detail is ops.add
             and olds == [body.children[0]]
             and olds[0] not in terms.walk(body.children[1])
         ):
-            b(
-                ops.exchange,
-                view.buffer,
-                offset,
-                computed(body.children[1]),
-                op="add",
-                order="relaxed",
-            )
+            b(ops.exchange, buffer, offset, computed(body.children[1]), op="add", order="relaxed")
         else:
-            combine_atomically(b, view.buffer, offset, "relaxed", lambda old: computed(body, old))
-
-    def _fold(self, thread: _Thread, fold: Fold) -> Value:
-        """Threads stride along the row. Shuffles join a warp's totals, shared memory a block's."""
-        b, frame, team = self.b, self.frame, self.team
-
-        def elements(k: Expr) -> list[Value]:
-            inner = _Thread(frame, _LANE, ix.ZERO, 1, VECTOR_BYTES)
-            return [inner.value(terms.substitution({FOLD_VARIABLE: k})(x)) for x in fold.elements]
-
-        lane = ix.mod(self.thread, team)
-        totals: Sequence[Value] = elements(lane)
-        with b.region([INDEX, *(total.type for total in totals)]) as body:
-            k = frame.bind(body.arguments[0], 0, fold.count.hi - 1)
-            body.results = thread.combine(fold.combined, *body.arguments[1:], *elements(k))
-        bounds = frame.offset(lane + team), frame.offset(fold.count)
-        totals = b.emit(ops.for_, *bounds, *totals, step=team, regions=[body])
-        for distance in (16, 8, 4, 2, 1) if team > 1 else ():
-            others = [butterfly(b, total, distance) for total in totals]
-            totals = thread.combine(fold.combined, *totals, *others)
-        if team > WARP:
-            warps = [b(ops.shared, size=team // WARP, dtype=total.dtype) for total in totals]
-            with frame.when(ix.less(ix.mod(self.thread, WARP), 1)):
-                for memory, total in zip(warps, totals, strict=True):
-                    b.emit(ops.store, memory, frame.offset(ix.floordiv(self.thread, WARP)), total)
-            b.emit(ops.barrier)
-            totals, *rest = (
-                [b(ops.load, memory, b.constant(warp), shape=()) for memory in warps]
-                for warp in range(team // WARP)
-            )
-            for others in rest:
-                totals = thread.combine(fold.combined, *totals, *others)
-        return totals[fold.which]
-
-
-def butterfly(b: Builder, value: Value, distance: int) -> Value:
-    """The value of any type that the lane at `own ^ distance` has."""
-    bits = value if value.dtype == BOOL else b.bitcast(value, unsigned(value.dtype))
-    result = b.convert(b(ops.butterfly, b.convert(bits, I32), distance=distance), bits.dtype)
-    if bits.dtype == U64:
-        shift = b.constant(32, U64)
-        high = b(
-            ops.butterfly,
-            b.convert(b(ops.shift_right_logical, bits, shift), I32),
-            distance=distance,
-        )
-        low = b(ops.and_, result, b.constant(2**32 - 1, U64))
-        result = b(ops.or_, low, b(ops.shift_left, b.convert(high, U64), shift))
-    return b.bitcast(result, value.dtype)
+            combine_atomically(b, buffer, offset, "relaxed", lambda old: computed(body, old))

@@ -1,0 +1,69 @@
+"""What a kernel computes at one point of its domain.
+
+The thread at point p stores each stage at p - lag. It computes whatever other elements of the
+kernel's stages those need, each once, so lags decide only how much is shared, and never a result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeAlias
+
+from stridewise import index as ix
+from stridewise.index import Index, Shape
+from stridewise.ir.ops import WARP
+from stridewise.loops import terms
+from stridewise.loops.plan import Stage, Sweep
+from stridewise.loops.terms import Fold, Source, Term
+
+BLOCK = 128  # threads
+
+Element: TypeAlias = tuple[Stage, Index]
+
+
+def team_of(stage: Stage) -> int:
+    """Threads for each element: a warp or a block shares a fold along a long row."""
+    fold = stage.body
+    length = fold.count.lo if isinstance(fold, Fold) and fold.along_row else 0
+    return BLOCK if length >= 4 * BLOCK else WARP if length >= WARP else 1
+
+
+def middle(shape: Shape) -> Index:
+    return tuple(ix.const(extent // 2) for extent in shape)
+
+
+def lagging(point: Index, lag: Shape, circles: Sequence[int]) -> Index:
+    """Along an axis with a circle, which is its length, places wrap round."""
+    pairs = zip(point, lag, circles, strict=True)
+    return tuple(ix.mod(x - k, circle) if circle else x - k for x, k, circle in pairs)
+
+
+def place_of(sweep: Sweep, stage: Stage, point: Index) -> Index:
+    """Where a point has a stage. Of a stage with one more axis, its team has the whole row."""
+    circles = [extent * wraps for extent, wraps in zip(sweep.extents, sweep.wraps, strict=True)]
+    return (*lagging(point, sweep.lags[stage], circles), *stage.position[len(point) :])
+
+
+def needed(wanted: Iterable[Element], stages: Collection[Source]) -> dict[Element, Term]:
+    """The terms of these elements, and of all elements of the stages that they are made from."""
+    pending, bodies = list(wanted), {}
+    while pending:
+        if (element := pending.pop()) not in bodies:
+            body = bodies[element] = terms.at(element[0].body, element[1])
+            reads = ((access.source, access.index) for access in terms.accesses(body))
+            pending += [(s, at) for s, at in reads if isinstance(s, Stage) and s in stages]
+    return bodies
+
+
+def terms_at(sweep: Sweep, points: Iterable[Index]) -> list[Term]:
+    stored = [stage for stage in sweep.stages if stage.store]
+    wanted = ((stage, place_of(sweep, stage, point)) for point in points for stage in stored)
+    return [*needed(wanted, set(sweep.stages)).values()]
+
+
+def store_at(sweep: Sweep, stage: Stage, point: Index, place: Index) -> tuple[ix.Expr, Index]:
+    """Whether the element at this place is stored, and where."""
+    assert stage.store
+    guard, *index = ix.compose((stage.store.guard, *stage.store.index), place)
+    own = (ix.inside(x, span.start, span.stop) for x, span in zip(place, stage.spans, strict=True))
+    return ix.all_of((*own, guard, ix.in_bounds(point, sweep.extents))), tuple(index)
