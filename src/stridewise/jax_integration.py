@@ -12,19 +12,21 @@ import dataclasses
 import functools
 import os
 import re
+import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax._src.core import trace_state_clean
 from jax.extend import backend, source_info_util
 from jax.extend.core.primitives import jit_p
 from jax.interpreters import mlir
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 
-from stridewise import frontend, splice
+from stridewise import frontend, recycling, splice
 from stridewise.errors import Error, InputError, UnsupportedError
 from stridewise.ir import NDArray
 from stridewise.options import Options
@@ -72,16 +74,79 @@ def jit(
 def marked_jit(fun: Callable[..., Any], ours: Options, **options: Any) -> Any:
     if not callable(fun):
         raise InputError(f"sw.jit expects a function, not {type(fun).__name__}")
-    marked = functools.wraps(fun, updated=())(lambda *args, **kwargs: fun(*args, **kwargs))
-    mark = f"stridewise.{'' if ours.fallback else 'only.'}{ours.target}.{ours.warp_broadcast}"
-    marked.__name__ = f"{mark}.{getattr(fun, '__name__', 'function')}"
-    # The outer jit dispatches and donates. The inner one is the equation that we look for.
     static = {key: value for key, value in options.items() if key.startswith("static_")}
-    inner = jax.jit(marked, **static)
-    outer = functools.wraps(fun, updated=())(lambda *args, **kwargs: inner(*args, **kwargs))
-    jitted = jax.jit(outer, **options)
+    mark = f"stridewise.{'' if ours.fallback else 'only.'}{ours.target}.{ours.warp_broadcast}"
+
+    def like_fun(function: Callable[..., Any]) -> Any:
+        return functools.wraps(fun, updated=())(lambda *args, **kwargs: function(*args, **kwargs))
+
+    def marked(function: Callable[..., Any]) -> Any:
+        """The equation that we look for. A second jit, around it, dispatches and donates."""
+        named = like_fun(function)
+        named.__name__ = f"{mark}.{getattr(fun, '__name__', 'function')}"
+        return jax.jit(named, **static)
+
+    inner = marked(fun)
+    jitted: Any = jax.jit(like_fun(inner), **options)
+
+    def recycler(excluded: frozenset[int]) -> Any:
+        marking = marked(lambda *args, **kwargs: recycling.mark(inner(*args, **kwargs), excluded))
+        return jax.jit(like_fun(marking), **options)
+
+    if options.keys() <= {*static, "keep_unused", "inline", "compiler_options"}:
+        jitted = _Dispatcher(jitted, recycler)
     _recipes[jitted] = Recipe(fun, ours, static)
     return jitted
+
+
+class _Dispatcher:
+    """Is the `plain` jit in all respects, but recycles memory when Python itself calls it."""
+
+    # Not in `__dict__`, which `functools.wraps` copies to whatever wraps this.
+    __slots__ = ("__dict__", "__weakref__", "_direct", "_excluded", "_plain", "_recycler")
+
+    def __init__(self, plain: Any, recycler: Callable[[frozenset[int]], Any]) -> None:
+        self._plain, self._recycler = plain, recycler
+        self._excluded: frozenset[int] = frozenset()
+        self._direct = recycler(self._excluded)
+        functools.update_wrapper(self, plain.__wrapped__.__wrapped__, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            results = (self._direct if trace_state_clean() else self._plain)(*args, **kwargs)
+        except recycling.NotOursError as refusal:
+            self._excluded = self._excluded.union(refusal.args)
+            self._direct = self._recycler(self._excluded)
+        else:
+            if type(results) is not recycling.Marked:
+                return results
+            results = results.claim()
+            is_checked = jax.debug_nans.value or jax.debug_infs.value
+            return self._plain(*args, **kwargs) if is_checked else results
+        return self(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return repr(self._plain)
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._plain.lower(*args, **kwargs)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._plain.trace(*args, **kwargs)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._plain.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        self._plain.clear_cache()
+        self._direct.clear_cache()
+
+    def _cache_size(self) -> int:
+        """Private in JAX, but it is how test suites count compilations."""
+        return int(self._direct._cache_size())
 
 
 def recipe_of(fun: Callable[..., Any]) -> Recipe:
@@ -116,6 +181,7 @@ def _lower_jit(context: Any, *args: Any, name: str, **params: Any) -> Any:
         local=_is_local(module.axis_context),
         donated=[k for k, operand in enumerate(call.operands) if _is_donated(operand)],
     )
+    recycling.redirect(copy)
     return results
 
 

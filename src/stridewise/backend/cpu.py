@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.resources
 import mmap
+from collections.abc import Sequence
 
 from stridewise.backend.llvm import control
 from stridewise.backend.llvm.control import emit_block
@@ -13,6 +14,7 @@ from stridewise.ir import Op, OpKind, ops
 from stridewise.loops import Nests, Target
 
 _STREAM = importlib.resources.files(__package__).joinpath("stream.ll").read_text()
+_PARAMETERS = "ptr %buffers, ptr %arena, ptr %team"
 HUGE_PAGES_FROM = 4 << 20  # bytes of an output; a fault on each small page costs more than a kernel
 
 
@@ -22,24 +24,34 @@ def to_llvm(nests: Nests, target: Target) -> str:
     *buffers, arena = nests.function.arguments
     f.names[arena] = "%arena"
     for k, buffer in enumerate(buffers):
-        f.names[buffer] = f.let(
-            f"load ptr, ptr {f.let(f'getelementptr ptr, ptr %buffers, i64 {k}')}"
-        )
-    for buffer, size in zip(buffers[::-1], nests.output_bytes[::-1], strict=False):
-        if size >= HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
-            module.add("declare i32 @madvise(ptr, i64, i32)")
-            page = f.call("ptr", "llvm.ptrmask", f.typed(buffer), f"i64 {-mmap.PAGESIZE}")
-            f.call("i32", "madvise", f"ptr {page}", f"i64 {size}", f"i32 {mmap.MADV_HUGEPAGE}")
+        f.names[buffer] = _buffer(f, k)
     emit_block(f, nests.function)
-    f.finish("internal void @kernel(ptr %buffers, ptr %arena, ptr %team)")
+    f.finish(f"internal void @kernel({_PARAMETERS}) noinline")
+    _advising_entry(module, len(buffers), nests.output_bytes)
     sizes = (nests.arena + -nests.arena % ops.CACHE_LINE, module.scratch, target.threads)
-    fields = ", ".join(f"i64 {size}" for size in sizes)
-    module.add(f"@descriptor = constant {{ptr, i64, i64, i64}} {{ptr @kernel, {fields}}}")
+    fields = ", ".join(("ptr @advised", *(f"i64 {size}" for size in sizes), "ptr @kernel"))
+    module.add(f"@descriptor = constant {{ptr, i64, i64, i64, ptr}} {{{fields}}}")
     widths = (
         f'"{key}-vector-width"="{8 * target.vector_bytes}"' for key in ("prefer", "min-legal")
     )
     module.add(f"attributes #0 = {{ nounwind {' '.join(widths)} }}")
     return module.text()
+
+
+def _advising_entry(module: Module, count: int, output_bytes: Sequence[int]) -> None:
+    """The kernel, after asking for huge pages behind outputs that XLA has just allocated."""
+    f = Function(module)
+    for k, size in enumerate(output_bytes, count - len(output_bytes)):
+        if size >= HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+            module.add("declare i32 @madvise(ptr, i64, i32)")
+            page = f.call("ptr", "llvm.ptrmask", f"ptr {_buffer(f, k)}", f"i64 {-mmap.PAGESIZE}")
+            f.call("i32", "madvise", f"ptr {page}", f"i64 {size}", f"i32 {mmap.MADV_HUGEPAGE}")
+    f.do(f"call void @kernel({_PARAMETERS})")
+    f.finish(f"internal void @advised({_PARAMETERS})")
+
+
+def _buffer(f: Function, number: int) -> str:
+    return f.let(f"load ptr, ptr {f.let(f'getelementptr ptr, ptr %buffers, i64 {number}')}")
 
 
 def _for(f: Function, op: Op) -> list[str]:
