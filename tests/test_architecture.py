@@ -7,6 +7,7 @@ import stridewise
 from stridewise.backend import cpu, cuda
 from stridewise.ir import KINDS, ops
 from stridewise.loops.effects import DEFINITIONS
+from stridewise.loops.gpu.tiles import ahead
 from stridewise.passes.accesses import BY_ELEMENT
 from stridewise.passes.elementary import ELEMENTARY
 
@@ -52,6 +53,6 @@ def test_some_back_end_has_code_for_each_op_that_reaches_one():
     becomes_loops = {ops.iota, ops.scatter, ops.reduce, ops.reduce_window, ops.dot, ops.opaque}
     becomes_loops |= {kind for kind in KINDS.values() if kind.sources}
     becomes_loops |= {*DEFINITIONS, *BY_ELEMENT.by_kind, ops.partition_view, ops.index_tuple}
-    becomes_loops |= {ops.block_id, ops.block_count, ops.check}
+    becomes_loops |= {ops.block_id, ops.block_count, ops.check, ahead.fill_slot, ahead.read_slot}
     known = {*cpu.EMISSIONS, *cuda.EMISSIONS, ops.launch, ops.uninitialized, *ELEMENTARY.by_kind}
     assert set(KINDS.values()) - becomes_loops - known == set()

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import functools
 
+from stridewise.backend import ptx
 from stridewise.backend.llvm import arithmetic, control, memory
-from stridewise.backend.llvm.writer import Emission, Function, Module, memory_type, type_of
-from stridewise.ir import Op, OpKind, Tile, ops
+from stridewise.backend.llvm.writer import (
+    Emission,
+    Function,
+    Module,
+    lanes_type,
+    memory_type,
+    type_of,
+)
+from stridewise.ir import BF16, F16, Op, OpKind, Tile, ops
 from stridewise.ir.ops import Kernel
 
 ENTRY = "kernel"
 ALIGNMENT = 16  # XLA's buffers have at least this
+
+_HALVES = {F16: "half", BF16: "bfloat"}
 
 
 def to_llvm(kernel: Kernel, written: int = 0) -> str:
@@ -36,6 +46,8 @@ def _register(name: str) -> Emission:
 
 def _shuffle(f: Function, op: Op) -> str:
     mode, lane = ("bfly", op["distance"]) if op.kind is ops.butterfly else ("idx", 0)
+    if op.kind is ops.lane_read:
+        lane = f.names[op.operands[1]]
     operands = "i32 -1", f.typed(op.operands[0]), f"i32 {lane}", "i32 31"
     return f.call("i32", f"llvm.nvvm.shfl.sync.{mode}.i32", *operands)
 
@@ -50,7 +62,41 @@ def _barrier(f: Function, _: Op) -> None:
     f.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
 
 
-EMISSIONS: dict[OpKind, Emission] = control.SHARED | {
+def _convert(f: Function, op: Op) -> str | list[str] | None:
+    """A GPU converts between f32 and the 16-bit floats, which are otherwise held as their bits."""
+    (x,), new = op.operands, op.result
+    if x.dtype in _HALVES:
+        half = lanes_type(_HALVES[x.dtype], x.tile)
+        return f.let(
+            f"fpext {half} {f.let(f'bitcast {f.typed(x)} to {half}')} to {type_of(new.type)}"
+        )
+    if new.dtype in _HALVES:
+        half = lanes_type(_HALVES[new.dtype], x.tile)
+        return f.let(
+            f"bitcast {half} {f.let(f'fptrunc {f.typed(x)} to {half}')} to {type_of(new.type)}"
+        )
+    return control.SHARED[ops.convert](f, op)
+
+
+def _print(f: Function, op: Op) -> None:
+    """`vprintf` takes its arguments in a record. All of ours have 8 bytes."""
+    f.module.add("declare i32 @vprintf(ptr, ptr)")
+    record = f.allocate(f"[{max(1, len(op.operands))} x i64]")
+    for k, operand in enumerate(op.operands):
+        f.do(f"store {f.typed(operand)}, ptr {f.let(f'getelementptr i64, ptr {record}, i32 {k}')}")
+    text = memory.global_data(f, op["format"].encode(errors="replace") + b"\0")
+    f.call("i32", "vprintf", f"ptr {text}", f"ptr {record}")
+
+
+EMISSIONS: dict[OpKind, Emission] = {
+    **control.SHARED,
+    **ptx.EMISSIONS,
+    ops.convert: _convert,
+    ops.greater_number: arithmetic.instruction("llvm.maximumnum", ""),
+    ops.lesser_number: arithmetic.instruction("llvm.minimumnum", ""),
+    ops.print_: _print,
+    ops.block_count: _register("nctaid"),
+    ops.lane_read: _shuffle,
     ops.thread_id: _register("tid"),
     ops.block_id: _register("ctaid"),
     ops.butterfly: _shuffle,

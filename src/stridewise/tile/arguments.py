@@ -122,6 +122,7 @@ class Binding:
         "_numbers",
         "_read_only",
         "arrays",
+        "on_gpu",
         "signature",
         "tables",
         "words",
@@ -132,7 +133,7 @@ class Binding:
         self.arrays: list[tuple[str, int, Buffer, _Layout]] = []  # by parameter name and number
         self.tables: list[ir.NDArray] = []  # of lists; the words hold only their addresses
         self._numbers: dict[object, int] = {}
-        self._count = 0
+        self._count, self.on_gpu = 0, False
         self._read_only: dict[int, str] = {}  # the names of such abstract arrays
         signature = []
         try:
@@ -208,6 +209,7 @@ class Binding:
     def _in_memory(self, array: Any, marks: Marks) -> tuple[Any, int, _Layout]:
         """An array's address in elements, its number and its layout."""
         buffer = buffers.locate(array)
+        self.on_gpu |= buffer.device is not None
         layout = _layout(marks, buffer.dtype, buffer.shape, buffer.strides)
         place, misalignment = divmod(buffer.address, layout.itemsize)
         if misalignment and layout.span:

@@ -16,7 +16,7 @@ from stridewise.frontend.tile import dtypes
 from stridewise.index import Shape
 from stridewise.ir import DType, NDArray
 
-_CPU, _PINNED = 1, 3
+_CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _READ_ONLY = 1
 _HEADER = object.__basicsize__
 _DLPACK_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool"}
@@ -33,6 +33,7 @@ class Buffer(NamedTuple):
     strides: Shape
     writeable: bool
     owner: object
+    device: int | None = None  # the GPU that it is on, if any
 
     def overlaps(self, other: Buffer) -> bool:
         return _overlap(self._outline(), other._outline())
@@ -119,11 +120,15 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c
 
 def _from_dlpack(source: Any) -> Buffer:
     """NumPy's own import refuses bfloat16 and float8."""
+    is_jax = type(source).__module__.startswith("jax")
     try:
+        # Stream -1 asks for no waiting: the launch is on the caller's stream. JAX has none to give.
+        on_gpu = getattr(source, "__dlpack_device__", lambda: (_CPU,))()[0] in (_CUDA, _MANAGED)
+        order = {"stream": -1} if on_gpu and not is_jax else {}
         try:
-            capsule = source.__dlpack__(max_version=(1, 0))
+            capsule = source.__dlpack__(max_version=(1, 0), **order)
         except TypeError:
-            capsule = source.__dlpack__()
+            capsule = source.__dlpack__(**order)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"it cannot be exported by DLPack: {error}") from None
     name = _capsule_name(capsule)
@@ -133,9 +138,10 @@ def _from_dlpack(source: Any) -> Buffer:
     else:
         tensor, read_only = _Tensor.from_address(_capsule_pointer(capsule, name)), False
     # JAX's arrays are immutable, though their capsules do not say so.
-    read_only |= type(source).__module__.startswith("jax")
-    if tensor.device_type not in (_CPU, _PINNED):
-        raise ValueError("it is not in the CPU's memory")
+    read_only |= is_jax
+    if tensor.device_type not in (_CPU, _PINNED, _CUDA, _MANAGED):
+        raise ValueError("it is not in the CPU's memory, nor in an NVIDIA GPU's")
+    device = tensor.device_id if tensor.device_type in (_CUDA, _MANAGED) else None
     dtype = _BY_NAME.get(_DLPACK_KINDS.get(tensor.code, "").format(tensor.bits))
     if dtype is None or tensor.lanes != 1:
         raise TypeError(f"its dtype {getattr(source, 'dtype', '')} is not supported")
@@ -143,7 +149,7 @@ def _from_dlpack(source: Any) -> Buffer:
     strides = tensor.strides[: tensor.rank] if tensor.strides else _row_major(shape)
     address = tensor.data + tensor.byte_offset
     # The capsule is left unconsumed, so that it releases the tensor when the buffer dies.
-    return Buffer(address, dtype, shape, _in_bytes(strides, dtype), not read_only, capsule)
+    return Buffer(address, dtype, shape, _in_bytes(strides, dtype), not read_only, capsule, device)
 
 
 def _from_torch(tensor: Any) -> Buffer:

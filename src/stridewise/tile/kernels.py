@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import os
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from stridewise import grids, ir
+from stridewise import gpu_grids, grids, ir
 from stridewise.frontend.tile.declarations import ByTarget
 from stridewise.frontend.tile.signatures import Parameter, translate
 from stridewise.index import Shape
+from stridewise.options import Options
 from stridewise.passes.canonicalize import CANONICALIZE
+from stridewise.tile import devices
 from stridewise.tile.arguments import Binding
 from stridewise.tile.marks import Marks, marks_of_parameters
 
@@ -29,12 +32,17 @@ _HINTS: dict[str, Sequence[int]] = {
 class Specialization:
     """A kernel's IR for one signature, and the numbers of the arrays that it may write."""
 
-    def __init__(self, function: ir.Block, written: frozenset[int]) -> None:
-        self.function, self.written = function, written
+    def __init__(self, function: ir.Block, written: frozenset[int], code: types.CodeType) -> None:
+        self.function, self.written, self._code = function, written, code
 
     @functools.cached_property
     def compiled(self) -> grids.CompiledKernel:
         return grids.CompiledKernel(self.function)
+
+    @functools.cached_property
+    def for_gpus(self) -> gpu_grids.GpuKernel:
+        name = f"{self._code.co_filename}:{self._code.co_firstlineno}: {self._code.co_name}"
+        return gpu_grids.GpuKernel(self.function, name)
 
 
 def _check_hints(hints: dict[str, Any]) -> None:
@@ -81,7 +89,9 @@ class kernel:
             )
         binding = Binding(self._parameters, args)
         if (found := self._specializations.get(binding.signature)) is None:
-            found = Specialization(*translate(self._pyfunc, binding.signature))
+            found = Specialization(
+                *translate(self._pyfunc, binding.signature), self._pyfunc.__code__
+            )
             self._specializations[binding.signature] = found
         return found, binding
 
@@ -121,11 +131,16 @@ def launch(
     *,
     programmatic_dependent_launch: bool = False,
 ) -> None:
-    """Run a kernel's blocks, and return when all are done. The stream may be anything."""
+    """Run a kernel's blocks: on the host before returning, or on a GPU in the stream's order."""
     extents = full_grid(grid)
     specialization, binding = require_kernel(kernel).specialize(args)
     binding.check_writes(specialization.written)
-    if 0 not in extents:
+    if 0 in extents:
+        return
+    if binding.on_gpu or os.environ.get("STRIDEWISE_TARGET", "") not in ("", "auto", "cpu"):
+        target = Options.checked(True, "auto").target
+        devices.launch(specialization.for_gpus, stream, extents, binding, target)
+    else:
         specialization.compiled.run(extents, binding.words)
 
 
