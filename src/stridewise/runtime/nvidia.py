@@ -95,12 +95,44 @@ def assembler_version() -> str:
 
 @dataclass(frozen=True)
 class Assembly:
-    text: str
+    """Disassembling takes several times as long as assembling, so it waits until it is asked for."""
+
+    binary: bytes
     arch: str
     registers: int
     spilled: int  # bytes
-    instructions: list[str]
-    hot: int  # instructions in the longest loop that does not exit, or in all if there is none
+
+    @functools.cached_property
+    def text(self) -> str:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            Path(file.name).write_bytes(self.binary)
+            return _run("nvdisasm", "-c", "-ndf", file.name)
+
+    @functools.cached_property
+    def _listing(self) -> tuple[list[str], list[range]]:
+        """The names of the instructions, and the stretches of them that are loops."""
+        names: list[str] = []
+        labels, loops = {}, []
+        for line in self.text.splitlines():
+            if line.startswith(".L_x_"):
+                labels[line.rstrip(":")] = len(names)
+            elif (found := _INSTRUCTION.match(line)) and found[1] != "NOP":
+                start = labels.get(found[2]) if found[1].startswith("BRA") else None
+                if start != len(names):  # a kernel ends in a branch to itself
+                    names.append(found[1])
+                    loops += [] if start is None else [range(start, len(names))]
+        return names, loops
+
+    @property
+    def instructions(self) -> list[str]:
+        return self._listing[0]
+
+    @property
+    def hot(self) -> int:
+        """Instructions in the longest loop that does not exit, or in all if there is none."""
+        names, loops = self._listing
+        lengths = (len(loop) for loop in loops if "EXIT" not in names[loop.start : loop.stop])
+        return max(lengths, default=len(names))
 
     @property
     def counts(self) -> dict[str, int]:
@@ -134,22 +166,7 @@ def assemble(ptx: str, arch: str) -> Assembly:
         source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx)
         log = _run("ptxas", f"-arch={arch}", "-v", source, "-o", binary)
-        text = _run("nvdisasm", "-c", "-ndf", binary)
-    registers, spilled = (
-        int(re.findall(x, log)[0]) for x in (r"Used (\d+) reg", r"(\d+) bytes spill st")
-    )
-    names: list[str] = []
-    labels, loops = {}, []
-    for line in text.splitlines():
-        if line.startswith(".L_x_"):
-            labels[line.rstrip(":")] = len(names)
-        elif (found := _INSTRUCTION.match(line)) and found[1] != "NOP":
-            start = labels.get(found[2]) if found[1].startswith("BRA") else None
-            if start != len(names):  # a kernel ends in a branch to itself
-                names.append(found[1])
-                loops += (
-                    [len(names) - start]
-                    if start is not None and "EXIT" not in names[start:]
-                    else []
-                )
-    return Assembly(text, arch, registers, spilled, names, max(loops, default=len(names)))
+        registers, spilled = (
+            int(re.findall(x, log)[0]) for x in (r"Used (\d+) reg", r"(\d+) bytes spill st")
+        )
+        return Assembly(binary.read_bytes(), arch, registers, spilled)

@@ -149,34 +149,42 @@ class _Trips:
         return self._either(is_odd, Block(results=[*state[: self.size]]), last)
 
     def for_as_long_as(self, test: Plan, carries: Sequence[Value]) -> Sequence[Value]:
-        """If the test fails between the two trips of a pair, the results are in the spares."""
-        b, zero = self.b, self.b.constant(0)
+        """If the test fails between the two trips of a pair, the results are in the spares.
+
+        The second trip is a loop that runs at most once: around a branch, XLA would copy.
+        """
+        b, zero, no = self.b, self.b.constant(0), self.b.constant(False, BOOL)
 
         def goes_on(state: Sequence[Value]) -> Value:
             return self.host.plan(test, self.scope, state[: self.size])[0]
 
         def swapped(state: Sequence[Value]) -> list[Value]:
             spares = dict(zip(self.swapped, state[self.size :], strict=True))
-            return [
-                *(spares.get(k, state[k]) for k in range(self.size)),
-                *(state[k] for k in spares),
-            ]
+            return [*(spares.get(k, state[k]) for k in range(self.size)), *(state[k] for k in spares)]
+
+        def second(_: Value, *state: Value) -> list[Value]:
+            advanced = self._advance(zero, swapped(state))
+            return [no, goes_on(advanced), *advanced]
+
+        def pair(_: Value, *state: Value) -> list[Value]:
+            halfway = self._advance(zero, state)
+            is_even = goes_on(halfway)
+            again, *after = self._while([is_even, no, *swapped(halfway)], second)
+            return [again, is_even, *after]
 
         start = [goes_on(carries), b.constant(True, BOOL), *self._with_spares(carries)]
-        with b.region(value.type for value in start) as deciding:
-            deciding.results = deciding.arguments[:1]
-        with b.region(value.type for value in start) as body:
-            halfway = self._advance(zero, body.arguments[2:])
-            is_even = goes_on(halfway)
-            with b.region() as second:
-                state = self._advance(zero, halfway)
-                second.results = [goes_on(state), *state]
-            stopped = Block(results=[b.constant(False, BOOL), *swapped(halfway)])
-            again, *state = self._either(is_even, stopped, second)
-            body.results = [again, is_even, *state]
-        _, is_even, *state = b.emit(ops.while_, *start, regions=[deciding, body])
+        is_even, *state = self._while(start, pair)
         odd, even = (Block(results=each[: self.size]) for each in (swapped(state), state))
         return self._either(is_even, odd, even)
+
+    def _while(self, start: Sequence[Value], trip: Callable[..., list[Value]]) -> Sequence[Value]:
+        """The first carry says whether to go on, and is neither given to a trip nor returned."""
+        b = self.b
+        with b.region(value.type for value in start) as test:
+            test.results = test.arguments[:1]
+        with b.region(value.type for value in start) as body:
+            body.results = trip(*body.arguments[1:])
+        return b.emit(ops.while_, *start, regions=[test, body])[1:]
 
     def _either(self, choice: Value, if_false: Block, if_true: Block) -> Sequence[Value]:
         return self.b.emit(ops.case, self.b.convert(choice, I32), regions=[if_false, if_true])
