@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import runpy
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -43,10 +44,19 @@ def stand_in_for_cutile() -> None:
     sys.meta_path.insert(0, _Submodules())
 
 
+def _is_users(call: traceback.FrameSummary) -> bool:
+    return not Path(call.filename).is_relative_to(Path(__file__).parents[1])
+
+
 def run(script: str, arguments: Sequence[str]) -> None:
     if not Path(script).is_file():
         raise InputError(f"cannot read {script}: there is no such file")
     stand_in_for_cutile()
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).resolve().parent))
-    runpy.run_path(script, run_name="__main__")
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except tile.TileError as error:
+        *_, call = filter(_is_users, traceback.extract_tb(error.__traceback__))
+        place = f'launched from "{call.filename}", line {call.lineno}'
+        raise InputError(f"{type(error).__name__}: {error}\n  {place}") from None

@@ -1,11 +1,11 @@
-"""The names of cuTile that need an NVIDIA GPU. They can be imported, and refuse to be used."""
+"""The names of cuTile that we lack. They can be imported, and refuse to be used."""
 
 from __future__ import annotations
 
 import types
 from typing import Any
 
-from stridewise.frontend.tile.static import unsupported
+from stridewise.frontend.tile.errors import unsupported
 
 
 class _Module(types.ModuleType):

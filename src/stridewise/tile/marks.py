@@ -17,6 +17,7 @@ from stridewise.frontend.tile.declarations import (
     ListAnnotation,
     ScalarAnnotation,
 )
+from stridewise.frontend.tile.errors import TileSyntaxError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,5 +89,7 @@ def marks_of_parameters(function: Any) -> dict[str, Marks]:
     parameters = inspect.signature(function, follow_wrapped=False).parameters
     for parameter in parameters.values():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            raise TypeError(f"A kernel cannot have a variadic parameter, such as `{parameter}`")
+            raise TileSyntaxError(
+                f"A kernel cannot have a variadic parameter, such as `{parameter}`"
+            )
     return {name: Marks.of(parameter.annotation, names) for name, parameter in parameters.items()}

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from stridewise.frontend.tile import dtypes
+from stridewise.frontend.tile import dtypes, rounding
 from stridewise.frontend.tile.conversions import (
     apply,
     as_tile,
     broadcast,
-    check_float_hints,
     common_dtype,
     common_shape,
     convert,
@@ -21,6 +21,7 @@ from stridewise.frontend.tile.conversions import (
     shape_of,
     unify,
 )
+from stridewise.frontend.tile.declarations import RoundingMode
 from stridewise.frontend.tile.dtypes import DType
 from stridewise.frontend.tile.errors import TileTypeError, TileValueError
 from stridewise.frontend.tile.values import Tile, describe, expect, is_loose, plain
@@ -54,43 +55,49 @@ def _floating(dtype: DType) -> DType:
     return dtype if unrestricted(dtype).is_float else dtypes.float32
 
 
-def _binary(python: Callable[..., Any], build: OpKind | Callable[..., Tile], x: Any, y: Any) -> Any:
+def _check_constants(python: Callable[..., Any], *tiles: Tile) -> None:
+    """Arithmetic on typed constants must not overflow or divide by zero."""
+    if all(tile.literal is not None for tile in tiles):
+        exact, dtype = _fold(python, *plain(tiles)), tiles[0].dtype
+        if dtype.is_integer and not dtypes.fits(exact, dtype):
+            raise TileValueError(f"Overflow: {exact} is out of range of {dtype}")
+
+
+def _binary(
+    python: Callable[..., Any], build: OpKind | Callable[..., Tile], x: Any, y: Any, *hints: Any
+) -> Any:
     if is_loose(x) and is_loose(y):
         return _fold(python, x, y)
     a, b = unify(x, y, dtype=_numeric(x, y))
-    if a.dtype.is_integer and a.literal is not None and b.literal is not None:
-        exact = _fold(python, plain(a), plain(b))
-        if a.dtype.is_signed and not dtypes.fits(exact, a.dtype):
-            raise TileValueError(f"Signed overflow: {exact} is out of range of {a.dtype}")
+    if hints:
+        rounding.check_hints(a.dtype, *hints)
+    _check_constants(python, a, b)
     return apply(build, a, b) if isinstance(build, OpKind) else build(a, b)
 
 
 def add(x: Any, y: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
     """x + y."""
-    check_float_hints(rounding_mode, flush_to_zero)
-    return _binary(operator.add, ops.add, x, y)
+    return _binary(operator.add, ops.add, x, y, flush_to_zero, rounding_mode)
 
 
 def sub(x: Any, y: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
     """x - y."""
-    check_float_hints(rounding_mode, flush_to_zero)
-    return _binary(operator.sub, ops.subtract, x, y)
+    return _binary(operator.sub, ops.subtract, x, y, flush_to_zero, rounding_mode)
 
 
 def mul(x: Any, y: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
     """x * y."""
-    check_float_hints(rounding_mode, flush_to_zero)
-    return _binary(operator.mul, ops.multiply, x, y)
+    return _binary(operator.mul, ops.multiply, x, y, flush_to_zero, rounding_mode)
 
 
 def truediv(x: Any, y: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
     """x / y. Integers give float32."""
-    check_float_hints(rounding_mode, flush_to_zero)
-    if is_loose(x) and is_loose(y):
-        return _fold(operator.truediv, x, y)
-    # The quotient is a float, so a loose integer need not fit the other operand's dtype.
-    x, y = (_fold(float, side) if is_loose(side) else side for side in (x, y))
-    return apply(ops.divide, *unify(x, y, dtype=_floating(common_dtype(x, y))))
+    if not (is_loose(x) and is_loose(y)):
+        # The quotient is a float, so a loose integer need not fit the other operand's dtype.
+        x, y = (_fold(float, side) if is_loose(side) else side for side in (x, y))
+        x, y = unify(x, y, dtype=_floating(common_dtype(x, y)))
+    modes = *rounding.EXACT, *rounding.INEXACT
+    return _binary(operator.truediv, ops.divide, x, y, flush_to_zero, rounding_mode, modes)
 
 
 def _signs_differ(rest: Tile, divisor: Tile) -> Tile:
@@ -115,7 +122,10 @@ def _modulo(a: Tile, b: Tile) -> Tile:
     rest = apply(ops.remainder, a, b)
     if a.dtype.is_integer and not a.dtype.is_signed:
         return rest
-    return apply(ops.select, _signs_differ(rest, b), apply(ops.add, rest, b), rest)
+    rest = apply(ops.select, _signs_differ(rest, b), apply(ops.add, rest, b), rest)
+    if a.dtype.is_float:  # even a zero has the divisor's sign
+        return where(rest == 0, where(b < 0, like(-0.0, b), 0.0), rest)
+    return rest
 
 
 def _ceiling_divide(a: Tile, b: Tile) -> Tile:
@@ -140,7 +150,9 @@ def mod(x: Any, y: Any, /) -> Any:
 
 
 def divmod_(x: Any, y: Any, /) -> tuple[Any, Any]:
-    """(x // y, x % y)."""
+    """(x // y, x % y), of integers or of loose constants."""
+    if not (is_loose(x) and is_loose(y)) and (dtype := _numeric(x, y)).is_float:
+        raise TileTypeError(f"divmod() takes integers, not {dtype}")
     return floordiv(x, y), mod(x, y)
 
 
@@ -169,6 +181,8 @@ def pow_(x: Any, y: Any, /) -> Any:
 
 def atan2(x1: Any, x2: Any, /) -> Any:
     """The angle of the point (x2, x1)."""
+    if is_loose(x1) and is_loose(x2):
+        return math.atan2(x1, x2)
     a, b = unify(x1, x2)
     return apply(ops.atan2, _float_only("atan2", a), b)
 
@@ -180,26 +194,26 @@ def extreme(a: Tile, b: Tile, *, greatest: bool, propagate_nan: bool) -> Tile:
     return apply(ops.select, apply(ops.or_, wins, apply(ops.not_equal, b, b)), a, b)
 
 
-def _extreme(pick: Callable[..., Any], x: Any, y: Any, propagate_nan: Any) -> Any:
-    propagate = expect(propagate_nan, bool, "propagate_nan")
-    if is_loose(x) and is_loose(y):
+def _extreme(pick: Callable[..., Any], x: Any, y: Any, flush_to_zero: Any, nan: Any) -> Any:
+    propagate = expect(nan, bool, "propagate_nan")
+
+    def python(x: float, y: float) -> Any:
         if x != x or y != y:
             return math.nan if propagate else x if y != y else y
         return pick(x, y)
-    a, b = unify(x, y, dtype=_numeric(x, y))
-    return extreme(a, b, greatest=pick is max, propagate_nan=propagate)
+
+    build = functools.partial(extreme, greatest=pick is max, propagate_nan=propagate)
+    return _binary(python, build, x, y, flush_to_zero)
 
 
 def maximum(x: Any, y: Any, /, *, flush_to_zero: Any = False, propagate_nan: Any = False) -> Any:
     """The greater of x and y. A NaN loses unless `propagate_nan`."""
-    check_float_hints(None, flush_to_zero)
-    return _extreme(max, x, y, propagate_nan)
+    return _extreme(max, x, y, flush_to_zero, propagate_nan)
 
 
 def minimum(x: Any, y: Any, /, *, flush_to_zero: Any = False, propagate_nan: Any = False) -> Any:
     """The lesser of x and y. A NaN loses unless `propagate_nan`."""
-    check_float_hints(None, flush_to_zero)
-    return _extreme(min, x, y, propagate_nan)
+    return _extreme(min, x, y, flush_to_zero, propagate_nan)
 
 
 def _named(name: str, summary: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -253,6 +267,8 @@ def _shift(python: Callable[..., Any], signed: OpKind, unsigned: OpKind, x: Any,
     if not (dtype_of(x).is_integer and dtype_of(y).is_integer):
         raise TileTypeError(f"Shifts require integers, not {describe(x)} and {describe(y)}")
     a, b = unify(x, y, dtype=_numeric(x, y))
+    if b.literal is not None and a.literal is not None and not 0 <= plain(b) < a.dtype.bitwidth:
+        raise TileValueError(f"Shift count {plain(b)} is out of range of {a.dtype}")
     return apply(signed if a.dtype.is_signed else unsigned, a, b)
 
 
@@ -275,13 +291,24 @@ def bitwise_not(x: Any, /) -> Any:
     return apply(ops.not_, x)
 
 
+def invert(x: Any, /) -> Any:
+    """The operator `~`, which on Python's booleans would not be a negation."""
+    if type(x) is bool:
+        raise TileTypeError("`~` on a boolean constant is ambiguous: use `not` or bitwise_not()")
+    return bitwise_not(x)
+
+
+def _comparable(tile: Tile) -> Tile:
+    return convert(tile, dtypes.float32) if tile.dtype.restricted else tile
+
+
 def _comparison(
     name: str, python: Callable[..., Any], kind: OpKind, *, swapped: bool = False
 ) -> Callable[..., Any]:
     def function(x: Any, y: Any, /) -> Any:
         if is_loose(x) and is_loose(y):
             return python(x, y)
-        a, b = unify(x, y, dtype=unrestricted(common_dtype(x, y)))
+        a, b = map(_comparable, unify(x, y))
         return apply(kind, b, a) if swapped else apply(kind, a, b)
 
     return _named(name, f"The comparison `{name}`, element by element.", function)
@@ -307,13 +334,16 @@ def widen_bool(x: Any) -> Tile:
     return convert(x, dtypes.int32) if unrestricted(dtype_of(x)) is dtypes.bool_ else as_tile(x)
 
 
+def positive(x: Any, /) -> Any:
+    """The operator `+`."""
+    return +x if is_loose(x) else widen_bool(x)
+
+
 def negative(x: Any, /) -> Any:
     """-x."""
     if is_loose(x):
         return -x
-    tile = widen_bool(x)
-    if tile.literal is not None and tile.dtype.is_signed:
-        return sub(0, tile)  # which refuses to overflow
+    _check_constants(operator.neg, tile := widen_bool(x))
     return apply(ops.negate, tile)
 
 
@@ -343,69 +373,72 @@ def ceil(x: Any, /) -> Any:
 
 def isnan(x: Any, /) -> Any:
     """Whether x is not a number."""
-    return x != x if is_loose(x) else apply(ops.not_equal, *[_float_only("isnan", x)] * 2)
-
-
-def _real(kind: OpKind, x: Any, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
-    check_float_hints(rounding_mode, flush_to_zero)
     if is_loose(x):
-        return plain(apply(kind, convert(x, dtypes.float64)))
-    return apply(kind, convert(x, _floating(dtype_of(x))))
+        return x != x
+    return _float_only("isnan", tile := _comparable(as_tile(x))) != tile
+
+
+def _real(
+    python: Callable[..., Any], build: OpKind | Callable[..., Tile], x: Any, *hints: Any
+) -> Any:
+    if is_loose(x):
+        return _fold(python, x)
+    tile = convert(x, _floating(dtype_of(x)))
+    if hints:
+        rounding.check_hints(tile.dtype, *hints)
+    return apply(build, tile) if isinstance(build, OpKind) else build(tile)
 
 
 def exp(x: Any, /, *, rounding_mode: Any = None) -> Any:
     """e ** x."""
-    return _real(ops.exponential, x, rounding_mode)
+    return _real(math.exp, ops.exponential, x, False, rounding_mode, rounding.INEXACT)
 
 
 def exp2(x: Any, /, *, flush_to_zero: Any = False) -> Any:
     """2 ** x."""
-    return _real(ops.exp2, x, None, flush_to_zero)
+    return _real(lambda x: pow_(2, x), ops.exp2, x, flush_to_zero)
 
 
 def sqrt(x: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
     """The square root."""
-    return _real(ops.sqrt, x, rounding_mode, flush_to_zero)
+    modes = *rounding.EXACT, RoundingMode.APPROX
+    return _real(math.sqrt, ops.sqrt, x, flush_to_zero, rounding_mode, modes)
 
 
 def rsqrt(x: Any, /, *, flush_to_zero: Any = False) -> Any:
     """1 / sqrt(x)."""
-    return _real(ops.rsqrt, x, None, flush_to_zero)
+    return _real(lambda x: x**-0.5, ops.rsqrt, x, flush_to_zero)
 
 
 def tanh(x: Any, /, *, rounding_mode: Any = None) -> Any:
     """The hyperbolic tangent."""
-    return _real(ops.tanh, x, rounding_mode)
+    return _real(math.tanh, ops.tanh, x, False, rounding_mode, rounding.INEXACT)
 
 
-log = _named("log", "The natural logarithm.", lambda x, /: _real(ops.log, x))
-log2 = _named("log2", "The logarithm to base 2.", lambda x, /: _real(ops.log2, x))
-sin = _named("sin", "The sine.", lambda x, /: _real(ops.sine, x))
-cos = _named("cos", "The cosine.", lambda x, /: _real(ops.cosine, x))
-tan = _named("tan", "The tangent.", lambda x, /: _real(ops.tan, x))
-
-
-def _hyperbolic(x: Any, formula: Callable[[Tile, Tile], Tile]) -> Any:
-    """`formula` takes x and e ** |x| / 2, which is squared from its root lest it overflow early."""
-    dtype = dtypes.float64 if is_loose(x) else _floating(dtype_of(x))
-    wide = convert(x, dtypes.promote(dtype, dtypes.float32))
+def _half_exponential(x: Tile) -> tuple[Tile, Any]:
+    """x in 32 bits or more, and e ** |x| / 2, squared from its root lest it overflow early."""
+    wide = convert(x, dtypes.promote(x.dtype, dtypes.float32))
     root = exp(abs(wide) * 0.5)
-    result = convert(formula(wide, root * 0.5 * root), dtype)
-    return plain(result) if is_loose(x) else result
+    return wide, root * 0.5 * root
 
 
-def cosh(x: Any, /) -> Any:
-    """The hyperbolic cosine."""
-    return _hyperbolic(x, lambda _, half: half + 0.25 / half)
+def _cosh(x: Tile) -> Tile:
+    _, half = _half_exponential(x)
+    return convert(half + 0.25 / half, x.dtype)
 
 
-def sinh(x: Any, /) -> Any:
-    """The hyperbolic sine."""
+def _sinh(x: Tile) -> Tile:
+    wide, half = _half_exponential(x)
+    # Near zero the two exponentials cancel, so e ** x - 1 is computed directly.
+    small, large = apply(ops.exponential_minus_one, wide), half - 0.25 / half
+    near_zero = 0.5 * (small + small / (small + 1))
+    return convert(where(abs(wide) < 1, near_zero, where(wide < 0, -large, large)), x.dtype)
 
-    def formula(x: Tile, half: Tile) -> Tile:
-        # Near zero the two exponentials cancel, so e ** x - 1 is computed directly.
-        small, large = apply(ops.exponential_minus_one, x), half - 0.25 / half
-        near_zero = 0.5 * (small + small / (small + 1))
-        return where(abs(x) < 1, near_zero, where(x < 0, -large, large))
 
-    return _hyperbolic(x, formula)
+log = _named("log", "The natural logarithm.", lambda x, /: _real(math.log, ops.log, x))
+log2 = _named("log2", "The logarithm to base 2.", lambda x, /: _real(math.log2, ops.log2, x))
+sin = _named("sin", "The sine.", lambda x, /: _real(math.sin, ops.sine, x))
+cos = _named("cos", "The cosine.", lambda x, /: _real(math.cos, ops.cosine, x))
+tan = _named("tan", "The tangent.", lambda x, /: _real(math.tan, ops.tan, x))
+sinh = _named("sinh", "The hyperbolic sine.", lambda x, /: _real(math.sinh, _sinh, x))
+cosh = _named("cosh", "The hyperbolic cosine.", lambda x, /: _real(math.cosh, _cosh, x))

@@ -40,7 +40,7 @@ def _atomic(
     for value in values.values() if op in ("and", "or", "xor") else ():
         if isinstance(value, Tile) and value.dtype is not dtype:
             raise TileTypeError(f"A bitwise atomic on {dtype} takes that dtype, not {value.dtype}")
-    b, order = current(), memory.check_order(order, scope, *_ORDERS)
+    b, (order, scope) = current(), memory.check_order(order, scope, *_ORDERS)
     (old,) = b.write(
         ops.atomic,
         array.aliases,
@@ -48,6 +48,7 @@ def _atomic(
         memory.lanes(array, indices, mask, values),
         op=op,
         order=order.value,
+        scope=scope.value,
         checked=expect(check_bounds, bool, "check_bounds"),
     )
     if order is not MemoryOrder.RELAXED:

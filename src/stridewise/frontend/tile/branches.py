@@ -15,7 +15,7 @@ from stridewise import ir
 from stridewise.frontend.tile.arithmetic import equal, where
 from stridewise.frontend.tile.conversions import as_tile, dtype_of, shape_of
 from stridewise.frontend.tile.emitter import current
-from stridewise.frontend.tile.errors import TileTypeError
+from stridewise.frontend.tile.errors import TileSyntaxError, TileTypeError
 from stridewise.frontend.tile.joins import (
     Unusable,
     are_equal,
@@ -77,6 +77,8 @@ class Fork:
     """A two-way branch. Fill its `arms`, the false one first, then `join` their flows."""
 
     def __init__(self, condition: Tile) -> None:
+        if current().in_combiner:
+            raise TileSyntaxError("Branching inside a reduction or a scan is refused: use where()")
         self.condition, self.arms = condition, (Block(), Block())
         # Each result of the branch, and what either arm gives for it; None is anything.
         self._results: list[tuple[Tile, tuple[Any, Any]]] = []
@@ -135,7 +137,7 @@ class Fork:
                 for tile, given in self._results:
                     x = given[side]
                     arm.results.append(anything(tile) if x is None else as_tile(x).value)
-        cheap = b.in_combiner or sum(len(arm.ops) for arm in self.arms) <= MOST_SPECULATED
+        cheap = sum(len(arm.ops) for arm in self.arms) <= MOST_SPECULATED
         if cheap and all(map(ir.is_elementwise, self.arms)) and not any(t.shape for t in tiles):
             false, true = (b.inline(arm, []) for arm in self.arms)
             pairs = zip(true, false, strict=True)

@@ -15,10 +15,9 @@ from stridewise.frontend.tile.dtypes import DType
 from stridewise.frontend.tile.emitter import current
 from stridewise.frontend.tile.errors import (
     TileTypeError,
-    TileUnsupportedFeatureError,
     TileValueError,
 )
-from stridewise.frontend.tile.values import Tile, describe, expect, is_loose, is_number, plain
+from stridewise.frontend.tile.values import Tile, describe, is_loose, is_number, plain
 from stridewise.index import Shape
 from stridewise.ir import ops
 
@@ -81,10 +80,30 @@ def _literal(value: float, dtype: DType) -> ir.NDArray:
         return np.asarray(ops.convert.meaning(wide, dtype.storage))
 
 
+def bits_of(tile: Tile) -> Tile:
+    return apply(ops.bitcast, tile, dtype=ir.unsigned(tile.dtype.storage))
+
+
+def to_tfloat32(tile: Tile, mode: RoundingMode) -> Tile:
+    """Drop the low 13 bits of a float32's mantissa.
+
+    Rounding to nearest is put off until a cast away from tfloat32. So `mma` gets all the bits,
+    which is both faster and more accurate.
+    """
+    bits = bits_of(tile)
+    half = {RoundingMode.RN: (bits >> 13 & 1) + 0xFFF, RoundingMode.RA: 0x1000}.get(mode, 0)
+    kept = apply(ops.add, bits, like(half, bits)) & 0xFFFFE000
+    kept = apply(ops.select, apply(ops.equal, tile, tile), kept, bits)
+    return apply(ops.bitcast, kept, result=dtypes.tfloat32, dtype=ir.F32)
+
+
 def convert(value: Any, dtype: DType) -> Tile:
     """An explicit cast: integers wrap, and floats truncate towards zero."""
     if isinstance(number(value), Tile) and value.dtype is dtype:
         return value  # type: ignore[no-any-return]
+    if isinstance(value, Tile) and value.dtype is dtypes.tfloat32:
+        rounded = to_tfloat32(value, RoundingMode.RN)
+        value = apply(ops.bitcast, rounded, dtype=ir.F32)
     if is_loose(known := plain(value)):
         return Tile(dtype, literal=_literal(known, dtype))
     b, result = current(), value.value
@@ -107,8 +126,6 @@ def common_dtype(*operands: Any) -> DType:
     typed = [x.dtype for x in operands if isinstance(number(x), Tile)]
     highest = max((dtype.category for dtype in typed), default=-1)
     typed += [dtype_of(x) for x in operands if is_loose(x) and dtypes.category_of(x) > highest]
-    if dtypes.uint64 in typed and highest < dtypes.Category.INTEGER:
-        typed = [dtypes.uint64 if dtype.is_integer else dtype for dtype in typed]
     dtype: DType = functools.reduce(dtypes.promote, typed)
     for operand in operands:
         check_range(operand, dtype)
@@ -153,7 +170,7 @@ def unify(*operands: Any, dtype: DType | None = None) -> list[Tile]:
     return [broadcast(convert(operand, dtype), shape) for operand in operands]
 
 
-def like(value: float, model: Tile) -> Tile:
+def like(value: Any, model: Tile) -> Tile:
     return broadcast(convert(value, model.dtype), model.shape)
 
 
@@ -174,12 +191,3 @@ def convert_implicitly(value: Any, dtype: DType, what: str) -> Tile:
             f"{what}: cannot implicitly cast {dtype_of(value)} to {dtype}. Cast it with astype()"
         )
     return convert(value, dtype)
-
-
-def check_float_hints(rounding_mode: Any = None, flush_to_zero: Any = False) -> None:
-    """Results are always rounded to nearest, and subnormal ones are kept."""
-    expect(flush_to_zero, bool, "flush_to_zero")
-    if rounding_mode is not None:
-        mode = expect(rounding_mode, RoundingMode, "rounding_mode")
-        if mode not in (RoundingMode.RN, RoundingMode.FULL, RoundingMode.APPROX):
-            raise TileUnsupportedFeatureError(f"{mode} is not supported on the CPU")

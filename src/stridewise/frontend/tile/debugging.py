@@ -6,31 +6,21 @@ import re
 from typing import Any
 
 from stridewise import ir
-from stridewise.frontend.tile import dtypes
+from stridewise.frontend.tile import dtypes, strings
 from stridewise.frontend.tile.conversions import as_tile, convert
 from stridewise.frontend.tile.emitter import current
 from stridewise.frontend.tile.errors import TileTypeError, TileUnsupportedFeatureError
-from stridewise.frontend.tile.values import (
-    Formatted,
-    Tile,
-    describe,
-    expect,
-    fields_of,
-    is_constant,
-    is_number,
-    is_record,
-)
+from stridewise.frontend.tile.values import Tile, describe, expect
 from stridewise.ir import ops
 
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(?:hh|h|ll|l|z|j|t|L)?(.?)", re.DOTALL)
-_PYTHON_FORMAT = re.compile(r"([<>]?)([-+ ]?#?0?\d*(?:\.\d+)?)([doxXeEfFgG]?)")
+_PYTHON_FORMAT = re.compile(r"([<>^]?)([-+ ]?#?0?\d*(?:\.\d+)?)([diuoxXeEfFgGaA]?)")
 
 
 class _Printer:
     """Gathers text and scalars into as few `print` ops as it can."""
 
     def __init__(self) -> None:
-        current().require_run_time("Printing")
         self.format = ""
         self.operands: list[ir.Value] = []
 
@@ -45,10 +35,12 @@ class _Printer:
     def tile(self, tile: Tile, flags: str = "", letter: str = "") -> None:
         unsigned = tile.dtype.is_integer and not tile.dtype.is_signed
         letter = letter or ("f" if tile.dtype.is_float else "d")
-        if letter in "eEfFgG":
+        if (letter in "eEfFgGaA") != tile.dtype.is_float:
+            raise TileTypeError(f"The format %{letter} is incompatible with {describe(tile)}")
+        if letter in "aA":
+            raise TileUnsupportedFeatureError(f"The format %{letter} is not supported")
+        if tile.dtype.is_float:
             tile = convert(tile, dtypes.float64)
-        elif tile.dtype.is_float:
-            raise TileTypeError(f"The format %{letter} takes integers, not {describe(tile)}")
         elif unsigned or letter in "uoxX":
             bits = convert(tile, dtypes.FROM_NUMPY[ir.unsigned(tile.dtype.storage)])
             tile, letter = convert(bits, dtypes.uint64), "ll" + ("u" if letter in "di" else letter)
@@ -72,41 +64,18 @@ class _Printer:
             self.flush()
         self.text("]")
 
-    def value(self, value: Any, format: str = "", *, quoted: bool = False) -> None:
-        if isinstance(value, Formatted):
-            for piece in value.pieces:
-                self.value(*piece)
-        elif is_number(value) and (format or isinstance(value, Tile | float)):
-            if not (match := _PYTHON_FORMAT.fullmatch(format)):
-                raise TileTypeError(f"Unsupported format {format!r} for {describe(value)}")
-            self.tile(as_tile(value), "-" * (match[1] == "<") + match[2], match[3])
-        elif format:
-            raise TileTypeError(f"A format cannot be applied to {describe(value)}")
-        elif isinstance(value, tuple):
-            self._listed("(", [("", x) for x in value], ",)" if len(value) == 1 else ")")
-        elif is_record(value) and not type(value).__module__.startswith(__package__):
-            named = [(f"{name}=", x) for name, x in fields_of(value).items()]
-            self._listed(f"{type(value).__name__}(", named, ")")
-        elif is_constant(value):
-            self.text(repr(value) if quoted and isinstance(value, str) else str(value))
-        else:
-            raise TileTypeError(f"Cannot print {describe(value)}")
-
-    def _listed(self, opening: str, members: list[tuple[str, Any]], closing: str) -> None:
-        self.text(opening)
-        for position, (label, member) in enumerate(members):
-            self.text(", " * bool(position) + label)
-            self.value(member, quoted=True)
-        self.text(closing)
-
 
 def print_(*args: Any, sep: Any = " ", end: Any = "\n") -> None:
-    """Print tiles, scalars, tuples and f-strings when the block runs."""
-    printer = _Printer()
-    for position, argument in enumerate(args):
-        printer.text(expect(sep, str, "sep") if position else "")
-        printer.value(argument)
-    printer.text(expect(end, str, "end"))
+    """Print tiles, scalars, tuples, dataclasses and f-strings when the block runs."""
+    strings.pieces_of(sep)
+    line = strings.concatenate((strings.join(sep, tuple(map(strings.str_, args))), end))
+    printer, (first, *rest) = _Printer(), strings.pieces_of(line)
+    printer.text(first)
+    for (tile, format), text in zip(rest[::2], rest[1::2], strict=True):
+        if not (match := _PYTHON_FORMAT.fullmatch(format)):
+            raise TileTypeError(f"Unsupported format spec {format!r} for {describe(tile)}")
+        printer.tile(tile, "-" * (match[1] == "<") + match[2], match[3])
+        printer.text(text)
     printer.flush()
 
 
@@ -118,14 +87,10 @@ def printf(format: Any, *args: Any) -> None:
     for flags, letter, text in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
         if letter == "%":
             printer.text("%")
-        elif letter in ("a", "A"):
-            raise TileUnsupportedFeatureError(f"The format %{letter} is not supported")
-        elif not letter or letter not in "diuoxXeEfFgG":
+        elif not letter or letter not in "diuoxXeEfFgGaA":
             raise TileTypeError(f"Specifier %{letter} in {format!r} is not supported")
         elif not tiles:
             raise TileTypeError(f"Not enough arguments for the format {format!r}")
-        elif letter in "eEfFgG" and not tiles[0].dtype.is_float:
-            raise TileTypeError(f"The format %{letter} takes floats, not {describe(tiles[0])}")
         else:
             printer.tile(tiles.pop(0), flags, letter)
         printer.text(text)
@@ -137,7 +102,6 @@ def printf(format: Any, *args: Any) -> None:
 def assert_(cond: Any, /, message: Any = None) -> None:
     """Make the launch fail unless every element of `cond` is true."""
     b, holds = current(), as_tile(cond)
-    b.require_run_time("assert_()")
     if holds.dtype is not dtypes.bool_:
         raise TileTypeError(f"Expected booleans for the condition, not {describe(cond)}")
     detail = "" if message is None else f": {expect(message, str, 'the message')}"

@@ -46,7 +46,7 @@ class MemoryScope(enum.Enum):
 
 
 class RoundingMode(enum.Enum):
-    """RN, FULL and APPROX all round to nearest. The directed modes are refused."""
+    """RN, FULL and APPROX all round to nearest. Only `astype` takes the directed modes."""
 
     RN = "nearest_even"
     RZ = "zero"
@@ -124,8 +124,8 @@ def function(func: Any = None, /, *, host: bool = False, tile: bool = True) -> A
         def on_host(*arguments: Any, **keywords: Any) -> Any:
             if not host:
                 raise RuntimeError(
-                    f"Tile functions can only be called from tile code: to call {helper.__name__} "
-                    "here too, decorate it with @ct.function(host=True)"
+                    f"{helper.__name__}() can only be called from a kernel: to call it here too, "
+                    "decorate it with @ct.function(host=True)"
                 )
             return helper(*arguments, **keywords)
 

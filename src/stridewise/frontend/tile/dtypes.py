@@ -109,7 +109,7 @@ def as_dtype(value: Any) -> DType:
     if (dtype := recognize(value)) is None:
         raise TileTypeError(f"Expected a dtype constant, such as ct.float32, not {value!r}")
     if dtype in _UNSUPPORTED:
-        raise TileUnsupportedFeatureError(f"{dtype} is not supported on the CPU")
+        raise TileUnsupportedFeatureError(f"{dtype} is not supported by Stridewise")
     return dtype
 
 

@@ -27,9 +27,10 @@ class _Order:
 class Emitter(ir.Builder):
     """A builder that threads tokens as `ir.ops.kernels` lays down."""
 
-    def __init__(self, locate: Callable[[], Location]) -> None:
+    def __init__(self, locate: Callable[[], Location], call: Callable[..., Any]) -> None:
+        """`call(callee, *arguments)` lets a function of the language call the user's code."""
         super().__init__()
-        self.locate = locate
+        self.locate, self.call = locate, call
         self.written: set[int] = set()
         self.evaluating_statically = False
         self.in_combiner = False
@@ -42,6 +43,11 @@ class Emitter(ir.Builder):
             yield
         finally:
             _CURRENT.reset(previous)
+
+    def emit(self, kind: OpKind, *operands: Value, **attributes: Any) -> Sequence[Value]:
+        if not kind.elementwise and kind not in (ops.constant, ops.broadcast, ops.reshape):
+            self.require_run_time("Functions of tiles, other than arithmetic,")
+        return super().emit(kind, *operands, **attributes)
 
     @contextlib.contextmanager
     def inside(self, block: Block) -> Iterator[None]:
@@ -61,13 +67,15 @@ class Emitter(ir.Builder):
         """Make the next access start from a new token, which follows all that came before."""
         self._orders.pop(self.block, None)
 
-    def fence(self, order: str) -> None:
-        self.emit(ops.fence, order=order)
+    def fence(self, order: str, scope: str) -> None:
+        self.emit(ops.fence, order=order, scope=scope)
         self.forget_order()
 
     def require_run_time(self, what: str) -> None:
         if self.evaluating_statically:
-            raise TileStaticEvalError(f"{what} cannot be evaluated at compile time")
+            raise TileStaticEvalError(
+                f"{what} cannot be called in an expression that Python evaluates"
+            )
 
     def read(
         self,
@@ -103,7 +111,6 @@ class Emitter(ir.Builder):
         return results
 
     def _order(self) -> _Order:
-        self.require_run_time("An access to memory")
         if self.block not in self._orders:
             self._orders[self.block] = _Order(self(ops.token))
         return self._orders[self.block]
@@ -116,5 +123,5 @@ class Emitter(ir.Builder):
 def current() -> Emitter:
     """The emitter of the kernel that this thread is compiling."""
     if (emitter := _CURRENT.get(None)) is None:
-        raise RuntimeError("Tile functions can only be called from tile code")
+        raise RuntimeError("This function can only be called from a kernel, by way of ct.launch()")
     return emitter

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import linecache
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
 
 from stridewise.errors import Error
 
@@ -74,7 +75,7 @@ class StaticException(TileStaticEvalError):
 
 
 class TileUnsupportedFeatureError(TileError):
-    """The kernel needs something that only a GPU has."""
+    """The kernel needs something that only NVIDIA's own compiler has."""
 
 
 class TileInternalError(TileError):
@@ -87,3 +88,12 @@ class TileCompilerExecutionError(TileInternalError):
 
 class TileCompilerTimeoutError(TileInternalError):
     """Never raised, as no external compiler runs. It exists for code that catches it."""
+
+
+def unsupported(name: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        """This needs NVIDIA's own compiler."""
+        raise TileUnsupportedFeatureError(f"{name} is not supported by Stridewise")
+
+    refuse.__name__ = refuse.__qualname__ = name
+    return refuse

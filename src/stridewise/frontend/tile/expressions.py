@@ -10,9 +10,9 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
-from stridewise.frontend.tile import operators, reductions, static, values
+from stridewise.frontend.tile import operators, records, static, strings, values
 from stridewise.frontend.tile.branches import choose, usable
 from stridewise.frontend.tile.conversions import as_tile
 from stridewise.frontend.tile.dtypes import DType
@@ -22,25 +22,23 @@ from stridewise.frontend.tile.errors import (
     TileTypeError,
     TileValueError,
 )
-from stridewise.frontend.tile.functions import Frame, Function, assigned_names
+from stridewise.frontend.tile.functions import Frame, Function, assigned_names, bind, is_ours
 from stridewise.frontend.tile.operators import truth
-from stridewise.frontend.tile.values import Method, describe, is_constant, is_loose, lift, plain
+from stridewise.frontend.tile.values import Method, describe, is_loose, lift, plain
 
 _ATTRIBUTES = {  # beside the methods
     values.Tile: ("dtype", "shape", "ndim"),
-    values.Array: ("dtype", "shape", "strides", "ndim"),
+    values.Array: ("dtype", "shape", "strides", "ndim", "foreign_pointer"),
     values.TiledView: ("dtype", "tile_shape", "traversal_steps"),
     values.RawArrayMemory: ("dtype",),
     values.Slice: ("start", "length"),
     DType: ("name", "bitwidth"),
 }
-
-
-def is_ours(thing: Any) -> bool:
-    """Whether a function or a class is part of the language, and so is run and not inlined."""
-    if isinstance(thing, types.FunctionType):
-        return thing.__globals__.get("__package__") == __package__
-    return isinstance(thing, type) and thing.__module__.startswith(__package__)
+_METHODS: dict[tuple[type, str], Callable[..., Any]] = {
+    (dict, "get"): operators.get,
+    (str, "join"): strings.join,
+    (values.Formatted, "join"): strings.join,
+}
 
 
 def unsupported_syntax(node: ast.AST) -> TileSyntaxError:
@@ -50,14 +48,6 @@ def unsupported_syntax(node: ast.AST) -> TileSyntaxError:
         ast.Assert: "; use ct.assert_() or ct.static_assert()",
     }
     return TileSyntaxError(f"Unsupported syntax: {type(node).__name__}{advice.get(type(node), '')}")
-
-
-def bind(name: str, signature: inspect.Signature, *given: Any) -> inspect.BoundArguments:
-    arguments, keywords = given
-    try:
-        return signature.bind(*arguments, **keywords)
-    except TypeError as error:
-        raise TileTypeError(f"{name}(): {error}") from None
 
 
 class Evaluator(abc.ABC):
@@ -93,20 +83,13 @@ class Evaluator(abc.ABC):
             case ast.Attribute(owner, name):
                 return self.attribute(evaluate(owner), name)
             case ast.Subscript(owner, key):
-                value, index = evaluate(owner), evaluate(key)
-                if method := self._special(value, "getitem"):
-                    return self.call(method, [index], {})
-                return operators.subscript(value, index)
+                return operators.subscript(evaluate(owner), evaluate(key))
             case ast.Slice(start, stop, step):
                 return slice(*(bound and evaluate(bound) for bound in (start, stop, step)))
-            case ast.UnaryOp(ast.Not(), operand):
-                return operators.negation(self.condition(operand))
             case ast.UnaryOp(op, operand):
-                (name, function), value = operators.UNARY[type(op)], evaluate(operand)
-                method = self._special(value, name)
-                return self.call(method, [], {}) if method else function(value)
+                return operators.unary(type(op), evaluate(operand))
             case ast.BinOp(left, op, right):
-                return self.binary(op, evaluate(left), evaluate(right))
+                return operators.binary(type(op), evaluate(left), evaluate(right))
             case ast.BoolOp(op, operands):
                 return self._short_circuit(isinstance(op, ast.And), operands)
             case ast.Compare(left, comparisons, operands):
@@ -116,16 +99,14 @@ class Evaluator(abc.ABC):
             case ast.Lambda():
                 return Function.nested(node, self.frame, evaluate)
             case ast.JoinedStr(parts):
-                return self._formatted(parts)
+                return strings.concatenate(map(self._field, parts))
             case ast.Call():
                 return self._call(node)
         raise unsupported_syntax(node)
 
     def condition(self, node: ast.expr) -> Any:
         outer, self.frame.node = self.frame.node, node
-        value = self.evaluate(node)
-        method = self._special(value, "bool")
-        holds = truth(self.call(method, [], {}) if method else value)
+        holds = truth(self.evaluate(node))
         self.frame.node = outer
         return holds
 
@@ -152,11 +133,10 @@ class Evaluator(abc.ABC):
                     )
                 for member, part in zip(targets, value, strict=True):
                     self.assign(member, part)
+            case ast.Subscript(owner, key):
+                operators.assign_item(self.evaluate(owner), self.evaluate(key), value)
             case _:
-                raise TileTypeError(
-                    "Only variables can be assigned: tiles, tuples and dataclasses are immutable, "
-                    "and arrays are written with store() or scatter()"
-                )
+                raise TileSyntaxError("Unsupported syntax: an attribute cannot be assigned")
 
     def _spread(self, nodes: Sequence[ast.expr]) -> Iterator[Any]:
         for node in nodes:
@@ -170,6 +150,8 @@ class Evaluator(abc.ABC):
     def attribute(self, value: Any, name: str) -> Any:
         if is_loose(value):
             value = as_tile(value)
+        if function := _METHODS.get((type(value), name)):
+            return types.MethodType(function, value)
         declared = inspect.getattr_static(type(value), name, None)
         if is_ours(type(value)) and not isinstance(value, enum.Enum):
             known = _ATTRIBUTES.get(values.Tile if isinstance(value, values.Tile) else type(value))
@@ -181,21 +163,6 @@ class Evaluator(abc.ABC):
             return lift(getattr(value, name))
         raise TileTypeError(f"No such attribute `{name}` on {describe(value)}")
 
-    def _special(self, value: Any, name: str) -> Any:
-        """A special method that the user wrote for a dataclass, bound to `value`."""
-        method = getattr(type(value), f"__{name}__", None) if values.is_record(value) else None
-        if not isinstance(method, types.FunctionType) or is_ours(type(value)):
-            return None
-        generated = inspect.unwrap(method).__code__.co_filename == "<string>"
-        return None if generated else types.MethodType(method, value)
-
-    def binary(self, op: ast.AST, x: Any, y: Any) -> Any:
-        name = operators.BINARY.get(type(op), [""])[0]
-        for owner, special, other in (x, name, y), (y, f"r{name}", x):
-            if method := self._special(owner, special):
-                return self.call(method, [other], {})
-        return operators.binary(type(op), x, y)
-
     def _short_circuit(self, conjunction: bool, operands: Sequence[ast.expr]) -> Any:
         first = self.condition(operands[0])
         if len(operands) == 1:
@@ -205,38 +172,52 @@ class Evaluator(abc.ABC):
 
     def _chain(self, left: Any, links: list[tuple[ast.cmpop, ast.expr]]) -> Any:
         (op, node), *rest = links
-        holds = self.binary(op, left, right := self.evaluate(node))
+        holds = operators.binary(type(op), left, right := self.evaluate(node))
         if not rest:
             return holds
         return choose(truth(holds), lambda: truth(self._chain(right, rest)), lambda: False)
 
-    def _formatted(self, parts: Sequence[ast.expr]) -> Any:
-        pieces = []
-        for part in parts:
-            if not isinstance(part, ast.FormattedValue):
-                pieces.append((self.evaluate(part), ""))
-                continue
-            value = self.evaluate(part.value)
-            if part.conversion != -1 and is_constant(value):
-                value = {"s": str, "r": repr, "a": ascii}[chr(part.conversion)](plain(value))
-            format = self.evaluate(part.format_spec) if part.format_spec else ""
-            pieces.append((value, values.expect(format, str, "a format")))
-        if all(type(value) in (str, int, DType) and not format for value, format in pieces):
-            return "".join(str(value) for value, _ in pieces)
-        return values.Formatted(tuple(pieces))
-
-    def argument_of(self, node: ast.expr | None, marker: Callable[..., Any]) -> ast.expr | None:
-        """The expression in `marker(expression)`, if that is what the node is."""
+    def _field(self, node: ast.expr) -> Any:
+        """One part of an f-string."""
         match node:
-            case ast.Call(ast.Name() | ast.Attribute() as callee, [argument], []):
-                return argument if self.evaluate(callee) is marker else None
-        return None
+            case ast.FormattedValue(value, -1, None | ast.JoinedStr([])):
+                return strings.formatted(self.evaluate(value))
+            case ast.FormattedValue(value, -1, ast.JoinedStr([ast.Constant(str(format))])):
+                return strings.formatted(self.evaluate(value), format)
+            case ast.FormattedValue(conversion=-1):
+                raise TileSyntaxError("In a kernel, a format spec must be a literal string")
+            case ast.FormattedValue():
+                raise TileSyntaxError("A kernel's f-strings cannot use !r, !s, !a: call repr()")
+        return self.evaluate(node)
+
+    def _keyword(self, node: ast.expr | None) -> Any:
+        """The `static_` function that this node calls by a global name, if it calls one."""
+        if not isinstance(node, ast.Call):
+            return None
+        root = node.func
+        while isinstance(root, ast.Attribute):
+            root = root.value
+        if not isinstance(root, ast.Name) or self.frame.owner(root.id):
+            return None
+        callee = self.evaluate(node.func)
+        if not any(callee is keyword for keyword in static.KEYWORDS):
+            return None
+        most = 2 if callee is static.static_assert else 1
+        starred = any(isinstance(argument, ast.Starred) for argument in node.args)
+        if node.keywords or starred or not 1 <= len(node.args) <= most:
+            static.misplaced(callee)
+        return callee
+
+    def argument_of(self, node: ast.expr | None, keyword: Callable[..., Any]) -> ast.expr | None:
+        """The expression in `keyword(expression)`, if that is what the node is."""
+        is_call = isinstance(node, ast.Call) and self._keyword(node) is keyword
+        return cast(ast.Call, node).args[0] if is_call else None
 
     def static_items(self, node: ast.expr) -> tuple[Any, ...] | None:
         """The items of `static_iter(...)`, if that is what the node is."""
         if (iterable := self.argument_of(node, static.static_iter)) is None:
             return None
-        return tuple(map(lift, static.evaluate(iterable, self.frame, static.items)))
+        return tuple(static.evaluate(iterable, self.frame, static.items))
 
     def _comprehension(self, node: ast.GeneratorExp) -> tuple[Any, ...]:
         def generate(clauses: list[ast.comprehension]) -> Iterator[Any]:
@@ -255,6 +236,7 @@ class Evaluator(abc.ABC):
         outer = self.frame
         self.frames[-1] = Frame(outer.function, outer, frozenset(), {}, node)
         members = tuple(generate(node.generators))
+        self.frame.close(self.frame.variables)
         self.frames[-1] = outer
         return members
 
@@ -266,15 +248,16 @@ class Evaluator(abc.ABC):
             raise TileStaticAssertionError(f"Static assertion failed{detail}")
 
     def _call(self, node: ast.Call) -> Any:
+        if (marker := self._keyword(node)) is static.static_eval:
+            return lift(static.evaluate(node.args[0], self.frame))
+        if marker is static.static_assert:
+            return self._static_assert(*node.args)
+        if marker:
+            static.misplaced(marker)
         callee = self.evaluate(node.func)
-        if not node.keywords and not any(isinstance(x, ast.Starred) for x in node.args):
-            match node.args:
-                case [expression] if callee is static.static_eval:
-                    return lift(static.evaluate(expression, self.frame))
-                case [_] | [_, _] if callee is static.static_assert:
-                    return self._static_assert(*node.args)
-                case [ast.GeneratorExp() as generator] if callee is tuple:
-                    return self._comprehension(generator)
+        match node:
+            case ast.Call(_, [ast.GeneratorExp() as generator], []) if callee is tuple:
+                return self._comprehension(generator)
         arguments = list(self._spread(node.args))
         keywords: dict[str, Any] = {}
         for keyword in node.keywords:
@@ -290,72 +273,38 @@ class Evaluator(abc.ABC):
     def call(self, callee: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if isinstance(callee, Function):
             return self.inline(callee, arguments, keywords)
-        if isinstance(callee, types.MethodType):
+        if isinstance(callee := records.special(callee, "call") or callee, types.MethodType):
             return self.call(callee.__func__, [callee.__self__, *arguments], keywords)
         if isinstance(callee, functools.partial):
             preset = {name: lift(value) for name, value in callee.keywords.items()}
             return self.call(callee.func, [*lift(callee.args), *arguments], preset | keywords)
-        if method := self._special(callee, "call"):
-            return self.call(method, arguments, keywords)
-        if callee is dataclasses.replace and len(arguments) == 1 and values.is_record(arguments[0]):
-            return self._construct(type(arguments[0]), [], values.fields_of(*arguments) | keywords)
         if callee is getattr and len(arguments) == 2:
             return self.attribute(arguments[0], values.expect(arguments[1], str, "the name"))
-        if callee is len and len(arguments) == 1 and (method := self._special(arguments[0], "len")):
-            return self.call(method, [], {})
-        if isinstance(callee, types.BuiltinFunctionType | type) and callee in operators.BUILTINS:
-            return self._run(callee.__name__, operators.BUILTINS[callee], arguments, keywords)
-        if isinstance(callee, DType):
-            return self._run(callee.name, callee, arguments, keywords)
-        if isinstance(callee, type):
-            return self._construct(callee, arguments, keywords)
-        if not isinstance(callee, types.FunctionType):
-            name = getattr(callee, "__name__", None) or describe(callee)
-            raise TileTypeError(f"Cannot call {name} in a kernel")
-        if not is_ours(callee):
+        if hasattr(callee, "callable_in_kernels"):
+            if not callee.callable_in_kernels:
+                raise TileTypeError(f"{callee.__name__}() is not supported in a kernel: tile=False")
+            return self.call(callee.__wrapped__, arguments, keywords)
+        if function := _of_the_language(callee):
+            try:
+                return function(*arguments, **keywords)
+            except TypeError:
+                name = getattr(callee, "__name__", str(callee)).rstrip("_")
+                bind(name, inspect.signature(function), arguments, keywords)
+                raise
+        if isinstance(callee, types.FunctionType):
             return self.inline(Function.of(callee), arguments, keywords)
-        if not hasattr(callee, "callable_in_kernels"):
-            return self._run(callee.__name__.rstrip("_"), callee, arguments, keywords)
-        if not callee.callable_in_kernels:
-            raise TileTypeError(f"{callee.__name__} is declared with tile=False")
-        return self.call(inspect.getattr_static(callee, "__wrapped__"), arguments, keywords)
+        if name := getattr(callee, "__name__", ""):
+            raise TileTypeError(f"{name}() is not supported in a kernel")
+        raise TileTypeError(f"Cannot call {describe(callee)}")
 
-    def _run(
-        self, name: str, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]
-    ) -> Any:
-        """Call a function of the language."""
-        if function in (reductions.reduce, reductions.scan):
-            bound = bind(name, inspect.signature(function), arguments, keywords)
-            combine = bound.arguments["func"]
-            bound.arguments["func"] = lambda *elements: self.call(combine, elements, {})
-            return function(*bound.args, **bound.kwargs)
-        try:
-            return function(*arguments, **keywords)
-        except TypeError:
-            bind(name, inspect.signature(function), arguments, keywords)
-            raise
 
-    def _construct(self, kind: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-        if issubclass(kind, enum.Enum):
-            return operators.on_constants(kind)(*arguments)
-        if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-            return lift(self._run(kind.__name__, kind, arguments, keywords))
-        if "__dataclass_params__" not in vars(kind):
-            raise TileTypeError(f"Cannot call {kind.__name__} in a kernel")
-        if not vars(kind)["__dataclass_params__"].frozen:
-            raise TileTypeError(f"Only frozen dataclasses are supported, unlike {kind.__name__}")
-        given = bind(kind.__name__, inspect.signature(kind), arguments, keywords).arguments
-        fields = {}
-        for field in dataclasses.fields(kind):
-            if field.name in given:
-                fields[field.name] = given[field.name]
-            elif field.default is not dataclasses.MISSING:
-                fields[field.name] = lift(field.default)
-            elif field.default_factory is not dataclasses.MISSING:
-                fields[field.name] = self.call(field.default_factory, [], {})
-            else:
-                raise TileTypeError(f"The field `{field.name}` of {kind.__name__} gets no value")
-        record = values.make_record(kind, fields)
-        if method := self._special(record, "post_init"):
-            self.call(method, [], {})
-        return record
+def _of_the_language(callee: Any) -> Any:
+    """What to run for a call that is not inlined."""
+    if isinstance(callee, DType) or (is_ours(callee) and not isinstance(callee, enum.EnumType)):
+        return callee
+    if isinstance(callee, enum.EnumType):
+        return operators.on_constants(callee)
+    if isinstance(callee, type) and dataclasses.is_dataclass(callee):
+        return functools.partial(records.construct, callee)
+    named = isinstance(callee, types.BuiltinFunctionType | types.FunctionType | type)
+    return operators.BUILTINS.get(callee) if named else None

@@ -9,14 +9,35 @@ import functools
 import inspect
 import linecache
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from stridewise.frontend.tile.errors import Location, TileStaticEvalError, TileSyntaxError
+from stridewise.frontend.tile.errors import (
+    Location,
+    TileStaticEvalError,
+    TileSyntaxError,
+    TileTypeError,
+)
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
+
+
+def is_ours(thing: Any) -> bool:
+    """Whether a function or a class is part of the language, and so is run and not inlined."""
+    if isinstance(thing, types.FunctionType):
+        return thing.__globals__.get("__package__") == __package__
+    return isinstance(thing, type) and thing.__module__.startswith(__package__)
+
+
+def bind(
+    name: str, signature: inspect.Signature, arguments: Sequence[Any], keywords: dict[str, Any]
+) -> inspect.BoundArguments:
+    try:
+        return signature.bind(*arguments, **keywords)
+    except TypeError as error:
+        raise TileTypeError(f"{name}(): {error}") from None
 
 
 def within_scope(nodes: Iterable[ast.AST], stop_at: tuple[type, ...] = ()) -> Iterator[ast.AST]:
@@ -36,6 +57,13 @@ def assigned_names(*nodes: ast.AST) -> tuple[str, ...]:
         or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
     )
     return tuple(dict.fromkeys(names))
+
+
+@functools.lru_cache(maxsize=1024)
+def _captured_names(node: Definition) -> frozenset[str]:
+    """All names that the functions nested in this one mention."""
+    nested = (x for x in ast.walk(node) if isinstance(x, Definition) and x is not node)
+    return frozenset(x.id for inner in nested for x in ast.walk(inner) if isinstance(x, ast.Name))
 
 
 @functools.lru_cache(maxsize=16)
@@ -116,7 +144,9 @@ class Function:
         return [ast.copy_location(ast.Return(self.node.body), self.node.body)]
 
     def __call__(self, *_: Any, **__: Any) -> Any:
-        raise TileStaticEvalError(f"The tile function {self.name} cannot be called at compile time")
+        raise TileStaticEvalError(
+            f"{self.name}() is defined in the kernel, so Python cannot call it"
+        )
 
 
 @dataclass(eq=False)
@@ -129,6 +159,13 @@ class Frame:
     variables: dict[str, Any]
     node: Any  # the statement or expression in hand
     on_yield: list[Callable[[Any], None]] = field(default_factory=list)
+    closed: bool = False
+
+    def close(self, variables: dict[str, Any]) -> None:
+        """Keep what closures that outlive the call may read, as it was at the end."""
+        captured = _captured_names(self.function.node)
+        self.variables = {name: variables[name] for name in sorted(captured & variables.keys())}
+        self.closed = True
 
     def owner(self, name: str) -> Frame | None:
         """The frame in which this name is local."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stridewise import ir
 from stridewise.frontend.tile.conversions import as_tile, dtype_of, shape_of
+from stridewise.frontend.tile.functions import Frame, Function
 from stridewise.frontend.tile.values import (
     Aliases,
     Tile,
@@ -19,7 +21,6 @@ from stridewise.frontend.tile.values import (
     is_number,
     is_record,
     make_record,
-    make_tuple,
 )
 from stridewise.ir import Block, Value, ops
 
@@ -31,12 +32,27 @@ class Unusable:
     reason: str
 
 
+def _is_own(value: Any, frame: Frame) -> bool:
+    return isinstance(value, Function) and value.encloses is frame
+
+
 def _members(value: Any) -> Sequence[Any] | None:
-    if isinstance(value, tuple):
-        return value
-    if isinstance(value, types.MethodType):
-        return [value.__func__, value.__self__]
-    return list(fields_of(value).values()) if is_record(value) else None
+    """The parts of a value that has some. What must be alike on all paths is among them."""
+    match value:
+        case tuple():
+            return value
+        case dict():
+            return tuple(value), tuple(value.values())
+        case types.MethodType():
+            return value.__func__, value.__self__
+        case Function():
+            defaults = tuple(x.default for x in value.signature.parameters.values())
+            return value.node, value.encloses, defaults
+        case Frame(closed=True):
+            # Its own functions lead back to it, and so are no parts of it.
+            captured = {k: x for k, x in value.variables.items() if not _is_own(x, value)}
+            return value.encloses, captured
+    return tuple(fields_of(value).values()) if is_record(value) else None
 
 
 def leaves(value: Any) -> list[Any]:
@@ -49,10 +65,22 @@ def rebuild(model: Any, new_leaves: Iterator[Any]) -> Any:
     if (members := _members(model)) is None:
         return next(new_leaves)
     members = [rebuild(member, new_leaves) for member in members]
-    if isinstance(model, tuple):
-        return make_tuple(type(model), members)
-    if isinstance(model, types.MethodType):
-        return types.MethodType(*members)
+    match model:
+        case tuple():
+            return tuple(members)
+        case dict():
+            return dict(zip(*members, strict=True))
+        case types.MethodType():
+            return types.MethodType(*members)
+        case Function():
+            pairs = zip(model.signature.parameters.values(), members[2], strict=True)
+            signature = inspect.Signature([x.replace(default=default) for x, default in pairs])
+            return replace(model, signature=signature, encloses=members[1])
+        case Frame():
+            frame = replace(model, encloses=members[0], variables=members[1])
+            own = {k: x for k, x in model.variables.items() if _is_own(x, model)}
+            frame.variables |= {k: replace(x, encloses=frame) for k, x in own.items()}
+            return frame
     return make_record(type(model), dict(zip(fields_of(model), members, strict=True)))
 
 
@@ -65,12 +93,12 @@ def have_one_type(a: Any, b: Any) -> bool:
         return False
     ours, theirs = _members(a), _members(b)
     if ours is None or theirs is None:
-        return isinstance(a, Aliases) or (not isinstance(a, dict | slice) and a == b)
+        return isinstance(a, Aliases) or (not isinstance(a, slice) and a == b)
     return len(ours) == len(theirs) and all(map(have_one_type, ours, theirs))
 
 
 def mismatch(name: str, a: Any, b: Any) -> str:
-    return f"Type of {name} depends on path taken: {describe(a)} or {describe(b)}"
+    return f"The type of {name} depends on path taken: it is {describe(a)} or {describe(b)}"
 
 
 def are_equal(a: Any, b: Any) -> bool:

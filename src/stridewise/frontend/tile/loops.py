@@ -22,7 +22,16 @@ from stridewise.frontend.tile.joins import (
     mismatch,
     rebuild,
 )
-from stridewise.frontend.tile.values import Aliases, Range, Specialized, Tile, is_number, plain
+from stridewise.frontend.tile.values import (
+    Aliases,
+    Range,
+    Specialized,
+    Tile,
+    is_constant,
+    is_loose,
+    is_number,
+    plain,
+)
 from stridewise.ir import Value, ops
 
 
@@ -116,7 +125,12 @@ class _Loop:
         results = b.control(
             ops.for_, b.constant(0), trips, *self.initial, step=1, regions=[self.body]
         )
-        return Flow({Exit.END: self.carries.variables(results)})
+        after, again = self.carries.variables(results), self.flow.exits[Exit.CONTINUE]
+        for name in self.carries.heads:  # a constant that each trip sets again is still one
+            before, last = self.carries.outer[name], again[name]
+            if is_number(before) and is_constant((before, last)) and are_equal(before, last):
+                after[name] = last if is_loose(before) else before
+        return Flow({Exit.END: after})
 
     def emit_while(self, test: Callable[[Variables, Tile], Any]) -> Flow:
         b, inner = current(), defined_in(self.body)

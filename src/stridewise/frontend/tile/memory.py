@@ -72,7 +72,7 @@ def check_hints(latency: Any = None, allow_tma: Any = None) -> None:
         expect(allow_tma, bool, "allow_tma")
 
 
-def check_order(order: Any, scope: Any, *allowed: MemoryOrder) -> MemoryOrder:
+def check_order(order: Any, scope: Any, *allowed: MemoryOrder) -> tuple[MemoryOrder, MemoryScope]:
     order, scope = expect(order, MemoryOrder, "memory_order"), expect(scope, MemoryScope, "scope")
     if order not in allowed:
         names = ", ".join(member.name for member in allowed)
@@ -80,29 +80,29 @@ def check_order(order: Any, scope: Any, *allowed: MemoryOrder) -> MemoryOrder:
     if (order is MemoryOrder.WEAK) != (scope is MemoryScope.NONE):
         needs = "no memory scope" if order is MemoryOrder.WEAK else "a memory scope"
         raise TileTypeError(f"An access in {order.name} memory order takes {needs}")
-    return order  # type: ignore[no-any-return]
+    return order, scope
 
 
 @contextlib.contextmanager
-def _ordered(order: MemoryOrder) -> Iterator[None]:
+def _ordered(order: MemoryOrder, scope: MemoryScope) -> Iterator[None]:
     """Fence a plain access. Even a relaxed one must not be merged with another, or hoisted."""
     if order is MemoryOrder.RELEASE:
-        current().fence(order.value)
+        current().fence(order.value, scope.value)
     yield
     if order is not MemoryOrder.WEAK:
-        current().fence("acquire" if order is MemoryOrder.ACQUIRE else "relaxed")
+        current().fence("acquire" if order is MemoryOrder.ACQUIRE else "relaxed", scope.value)
 
 
 def tensor_view(array: Array) -> Value:
     """An array with no axes is viewed as a row of one, so that every access has an index."""
-    sizes = (*array.shape, *array.strides) or (as_tile(1),) * 2
+    sizes = (*array.bounds, *array.strides) or (as_tile(1),) * 2
     operands = (tile.value for tile in (array.address, *sizes))
     arrays = tuple(sorted(array.aliases))
     return current()(ops.tensor_view, *operands, dtype=array.dtype.storage, arrays=arrays)
 
 
 def padding_element(mode: Any, dtype: DType) -> Tile | None:
-    if expect(mode, PaddingMode, "padding_mode") is PaddingMode.UNDETERMINED:
+    if (mode := expect(mode, PaddingMode, "padding_mode")) is PaddingMode.UNDETERMINED:
         return None
     if mode is not PaddingMode.ZERO and not dtype.is_float:
         raise TileTypeError(f"{mode} needs an array of floats, not of {dtype}")
@@ -183,7 +183,7 @@ def load(
     check_hints(latency, allow_tma)
     tiling = dataclasses.replace(tiling_of(array, shape, order), padding=padding_mode)
     allowed = MemoryOrder.WEAK, MemoryOrder.RELAXED, MemoryOrder.ACQUIRE
-    with _ordered(check_order(memory_order, memory_scope, *allowed)):
+    with _ordered(*check_order(memory_order, memory_scope, *allowed)):
         return load_tile(array, tiling, index, check_bounds)
 
 
@@ -203,7 +203,7 @@ def store(
     """Write a tile where `load` would read it. Elements beyond the array's edge are dropped."""
     check_hints(latency, allow_tma)
     allowed = MemoryOrder.WEAK, MemoryOrder.RELAXED, MemoryOrder.RELEASE
-    with _ordered(check_order(memory_order, memory_scope, *allowed)):
+    with _ordered(*check_order(memory_order, memory_scope, *allowed)):
         store_tile(array, tiling_of(array, shape_of(tile), order), index, tile, check_bounds)
 
 

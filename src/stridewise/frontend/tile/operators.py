@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import ast
 import builtins
-import contextlib
+import dataclasses
 import enum
 import inspect
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from stridewise.frontend.tile import arithmetic, debugging, dtypes, reductions, shapes, views
+from stridewise.frontend.tile import (
+    arithmetic,
+    debugging,
+    dtypes,
+    records,
+    reductions,
+    shapes,
+    strings,
+    views,
+)
+from stridewise.frontend.tile.branches import choose
 from stridewise.frontend.tile.conversions import (
     as_tile,
     common_dtype,
     convert,
     integer_scalar,
-    number,
 )
+from stridewise.frontend.tile.emitter import current
 from stridewise.frontend.tile.errors import TileTypeError, TileValueError
 from stridewise.frontend.tile.values import (
     Array,
@@ -29,13 +39,16 @@ from stridewise.frontend.tile.values import (
     constant_integer,
     describe,
     expect,
-    fields_of,
     is_constant,
     is_loose,
     is_number,
-    is_record,
     plain,
 )
+
+
+class _DivMod:
+    """Stands among the syntax's operators for the one that is spelt as a function."""
+
 
 # Each operator's name in `operator` and in the special methods of a class, and its function.
 BINARY: dict[type, tuple[str, Callable[..., Any]]] = {
@@ -45,6 +58,7 @@ BINARY: dict[type, tuple[str, Callable[..., Any]]] = {
     ast.Div: ("truediv", arithmetic.truediv),
     ast.FloorDiv: ("floordiv", arithmetic.floordiv),
     ast.Mod: ("mod", arithmetic.mod),
+    _DivMod: ("divmod", arithmetic.divmod_),
     ast.Pow: ("pow", arithmetic.pow_),
     ast.MatMult: ("matmul", reductions.matmul),
     ast.BitAnd: ("and", arithmetic.bitwise_and),
@@ -61,13 +75,16 @@ BINARY: dict[type, tuple[str, Callable[..., Any]]] = {
 }
 UNARY: dict[type, tuple[str, Callable[..., Any]]] = {
     ast.USub: ("neg", arithmetic.negative),
-    ast.UAdd: ("pos", number),
-    ast.Invert: ("invert", arithmetic.bitwise_not),
+    ast.UAdd: ("pos", arithmetic.positive),
+    ast.Invert: ("invert", arithmetic.invert),
 }
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 
 
 def truth(value: Any = False, /) -> Tile | bool:
     """A condition: a Python bool if it is known, otherwise a bool_ scalar."""
+    if (answer := records.call_special(value, "bool")) is not NotImplemented:
+        value = answer
     if isinstance(value, tuple):
         return bool(value)
     if isinstance(value, Tile) and not value.shape and value.literal is None:
@@ -79,10 +96,20 @@ def truth(value: Any = False, /) -> Tile | bool:
 
 
 def negation(value: Any, /) -> Any:
-    return arithmetic.bitwise_not(truth(value))
+    """`not`, which takes a tile of any shape."""
+    is_tile = bool(isinstance(value, Tile) and value.shape)
+    return arithmetic.bitwise_not(convert(value, dtypes.bool_) if is_tile else truth(value))
 
 
-def _all(conditions: list[Any]) -> Any:
+def unary(kind: type, value: Any) -> Any:
+    if kind is ast.Not:
+        return negation(value)
+    name, function = UNARY[kind]
+    result = records.call_special(value, name)
+    return function(value) if result is NotImplemented else result
+
+
+def _all(conditions: Iterable[Any]) -> Any:
     result: Any = True
     for condition in map(truth, conditions):
         if condition is False:
@@ -92,18 +119,60 @@ def _all(conditions: list[Any]) -> Any:
     return result
 
 
+def _compared_fields(record: Any) -> tuple[Any, ...]:
+    return tuple(getattr(record, x.name) for x in dataclasses.fields(record) if x.compare)
+
+
+def _generates(x: Any, y: Any, name: str) -> bool:
+    """Whether these are dataclasses that compare field by field."""
+    method = getattr(type(x), f"__{name}__")
+    return records.is_users(x) and type(x) is type(y) and records.is_generated(method)
+
+
 def _equal(x: Any, y: Any) -> Any:
-    if is_number(x) and is_number(y):
-        return arithmetic.equal(x, y)
     if isinstance(x, tuple) and isinstance(y, tuple):
-        return len(x) == len(y) and _all(list(map(_equal, x, y)))
-    if is_record(x) and type(x) is type(y) and type(x).__module__ != Tile.__module__:
-        return _equal(tuple(fields_of(x).values()), tuple(fields_of(y).values()))
-    if is_constant(x) and is_constant(y):
-        return bool(plain(x) == plain(y))
-    if x is None or y is None:
+        return len(x) == len(y) and _all(binary(ast.Eq, *pair) for pair in zip(x, y, strict=True))
+    if _generates(x, y, "eq"):
+        return _equal(_compared_fields(x), _compared_fields(y))
+    if records.is_users(x) and records.is_generated(type(x).__eq__):
         return False
-    raise TileTypeError(f"Cannot compare {describe(x)} with {describe(y)}")
+    if x is None or y is None:
+        return x is y
+    if is_constant((x, y)) and not records.is_users(x):
+        return bool(plain(x) == plain(y))
+    return NotImplemented
+
+
+def _in_order(kind: type, pairs: list[tuple[Any, Any]]) -> Any:
+    """The first pair that differs decides."""
+    if not pairs:
+        return kind in (ast.LtE, ast.GtE)
+    return choose(
+        truth(binary(ast.Eq, *pairs[0])),
+        lambda: _in_order(kind, pairs[1:]),
+        lambda: truth(binary(kind, *pairs[0])),
+    )
+
+
+def _on_objects(kind: type, name: str, x: Any, y: Any) -> Any:
+    """An operator on anything but two numbers."""
+    for owner, special, other in (x, name, y), (y, _MIRRORED.get(name, f"r{name}"), x):
+        if (result := records.call_special(owner, special, other)) is not NotImplemented:
+            return result
+    if kind is ast.Eq:
+        return _equal(x, y)
+    if kind is ast.NotEq:
+        same = _on_objects(ast.Eq, "eq", x, y)
+        return same if same is NotImplemented else negation(same)
+    if kind is ast.Add and isinstance(x, tuple) and isinstance(y, tuple):
+        return x + y
+    if kind is ast.Add and isinstance(x, strings.Text) and isinstance(y, strings.Text):
+        return strings.concatenate((x, y))
+    if name in _MIRRORED and isinstance(x, str) and isinstance(y, str):
+        return getattr(operator, name)(x, y)
+    if name in _MIRRORED and _generates(x, y, name):
+        return _in_order(kind, [*zip(_compared_fields(x), _compared_fields(y), strict=True)])
+    return NotImplemented
 
 
 def binary(kind: type, x: Any, y: Any) -> Any:
@@ -114,28 +183,24 @@ def binary(kind: type, x: Any, y: Any) -> Any:
     if kind in (ast.In, ast.NotIn):
         if not isinstance(y, tuple | dict):
             raise TileTypeError(f"Expected a tuple after `in`, not {describe(y)}")
-        absent = _all([negation(_equal(x, member)) for member in y])
+        absent = _all(negation(binary(ast.Eq, x, member)) for member in y)
         return absent if kind is ast.NotIn else negation(absent)
     name, function = BINARY[kind]
     if is_number(x) and is_number(y):
         return function(x, y)
-    if kind in (ast.Eq, ast.NotEq):
-        return _equal(x, y) if kind is ast.Eq else negation(_equal(x, y))
-    if kind is ast.Add and any(isinstance(x, t) and isinstance(y, t) for t in (tuple, str)):
-        return x + y
-    if kind is ast.Mult and (isinstance(x, tuple) or isinstance(y, tuple)):
-        members, count = (x, y) if isinstance(x, tuple) else (y, x)
-        return members * constant_integer(count, "the repetitions of a tuple")
-    if name in ("lt", "le", "gt", "ge") and type(x) is type(y) and is_constant((x, y)):
-        with contextlib.suppress(TypeError):
-            return getattr(operator, name)(plain(x), plain(y))
-    raise TileTypeError(f"Unsupported operands for `{name}`: {describe(x)} and {describe(y)}")
+    if (result := _on_objects(kind, name, x, y)) is NotImplemented:
+        raise TileTypeError(
+            f"Unsupported operand types for {name}: {describe(x)} and {describe(y)}"
+        )
+    return result
 
 
 def subscript(value: Any, key: Any, /) -> Any:
+    if method := records.special(value, "getitem"):
+        return current().call(method, key)
     match value:
-        case Tile():
-            return shapes.subscript(value, key)
+        case Tile() | int() | float():
+            return shapes.subscript(as_tile(value), key)
         case ArrayList():
             return views.list_member(value, key)
         case tuple() if isinstance(key, slice):
@@ -153,7 +218,18 @@ def subscript(value: Any, key: Any, /) -> Any:
                 raise TileTypeError(f"There is no keyword argument {key!r}")
             return value[key]
     advice = "; use load() or gather()" if isinstance(value, Array) else ""
-    raise TileTypeError(f"Cannot subscript {describe(value)}{advice}")
+    raise TileTypeError(f"This is not subscriptable: {describe(value)}{advice}")
+
+
+def assign_item(value: Any, key: Any, item: Any, /) -> None:
+    if not (method := records.special(value, "setitem")):
+        advice = "use store() or scatter()" if isinstance(value, Array) else "it is immutable"
+        raise TileTypeError(f"There is no item assignment for {describe(value)}: {advice}")
+    current().call(method, key, item)
+
+
+def get(keywords: dict[str, Any], key: Any, default: Any = None, /) -> Any:
+    return keywords.get(expect(key, str, "a key"), default)
 
 
 def range_(*bounds: Any) -> Range:
@@ -164,11 +240,14 @@ def range_(*bounds: Any) -> Range:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if is_constant(step) and plain(step) <= 0:
         raise TileTypeError(f"The step of range() must be positive, not {plain(step)}")
-    dtype = common_dtype(*map(as_tile, (start, stop, step)))
+    dtype = common_dtype(*map(as_tile, (0, start, stop, step)))
     return Range(convert(start, dtype), convert(stop, dtype), convert(step, dtype))
 
 
 def length(value: Any, /) -> Any:
+    if (count := records.call_special(value, "len")) is not NotImplemented:
+        integer_scalar(count, "the result of __len__()", signed=False)
+        return count
     if isinstance(value, ArrayList):
         return value.table.shape[0]
     if not isinstance(value, tuple | str | dict):
@@ -192,10 +271,10 @@ def on_constants(function: Callable[..., Any]) -> Callable[..., Any]:
             )
         try:
             return function(*plain(arguments))
-        except (ArithmeticError, ValueError) as error:
-            raise TileValueError(f"{function.__name__}(): {error}") from None
-        except TypeError as error:
-            raise TileTypeError(f"{function.__name__}(): {error}") from None
+        except (ArithmeticError, TypeError, ValueError) as error:
+            mistyped = isinstance(error, TypeError) or function in (int, float)
+            kind = TileTypeError if mistyped else TileValueError
+            raise kind(f"Invalid argument for {function.__name__}(): {error}") from None
 
     return fold
 
@@ -207,7 +286,6 @@ def _as_function(kind: type) -> Callable[..., Any]:
 BUILTINS: dict[Any, Callable[..., Any]] = {
     builtins.abs: arithmetic.abs_,
     builtins.bool: truth,
-    builtins.divmod: arithmetic.divmod_,
     builtins.float: on_constants(float),
     builtins.int: on_constants(int),
     builtins.len: length,
@@ -216,12 +294,21 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     builtins.pow: arithmetic.pow_,
     builtins.print: debugging.print_,
     builtins.range: range_,
+    builtins.repr: strings.repr_,
     builtins.slice: lambda *bounds: slice(*bounds),
     builtins.tuple: tuple_,
+    builtins.str: strings.str_,
+    dataclasses.replace: records.replace,
     operator.abs: arithmetic.abs_,
     operator.getitem: subscript,
+    operator.is_: _as_function(ast.Is),
+    operator.is_not: _as_function(ast.IsNot),
+    operator.setitem: assign_item,
     operator.not_: negation,
-    **{getattr(operator, f"__{name}__"): _as_function(kind) for kind, (name, _) in BINARY.items()},
+    **{
+        getattr(operator, f"__{name}__", divmod): _as_function(kind)
+        for kind, (name, _) in BINARY.items()
+    },
     **{getattr(operator, name): function for name, function in UNARY.values()},
     **{
         function: on_constants(function)

@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stridewise import ir
-from stridewise.frontend.tile import dtypes
+from stridewise.frontend.tile import dtypes, rounding
 from stridewise.frontend.tile.arithmetic import add, extreme, mul, where, widen_bool
 from stridewise.frontend.tile.conversions import (
     as_tile,
     broadcast,
-    check_float_hints,
     common_dtype,
     common_shape,
     convert,
     convert_implicitly,
+    dtype_of,
     reshaped,
 )
 from stridewise.frontend.tile.dtypes import DType
@@ -65,10 +65,9 @@ def _combiner(tiles: Sequence[Tile], combine: Callable[..., Any]) -> ir.Block:
         if len(results) != len(tiles):
             raise TileTypeError(f"func must return {len(tiles)} values, not {describe(results)}")
         for result, dtype in zip(results, kinds, strict=True):
-            element = convert_implicitly(result, dtype, "The result of func")
-            if element.type.size != 1:
+            if (element := convert_implicitly(result, dtype, "The result of func")).shape:
                 raise TileTypeError(f"func must return scalars, not {describe(element)}")
-            region.results.append(reshaped(element, ()).value)
+            region.results.append(element.value)
     prune(region)
     if not all(op.kind.elementwise or op.kind is ops.constant for op in region.ops):
         raise TileSyntaxError(
@@ -127,7 +126,7 @@ def sum_(
     flush_to_zero: Any = False,
 ) -> Tile:
     """The sum along some axes, or all, in the dtype of x."""
-    check_float_hints(rounding_mode, flush_to_zero)
+    rounding.check_hints(dtype_of(x), flush_to_zero, rounding_mode)
     return _total(x, axis, add, 0, keepdims)
 
 
@@ -141,7 +140,7 @@ def prod(
     flush_to_zero: Any = False,
 ) -> Tile:
     """The product along some axes, or all, in the dtype of x."""
-    check_float_hints(rounding_mode, flush_to_zero)
+    rounding.check_hints(dtype_of(x), flush_to_zero, rounding_mode)
     return _total(x, axis, mul, 1, keepdims)
 
 
@@ -169,7 +168,7 @@ def max_(
     propagate_nan: Any = False,
 ) -> Tile:
     """The greatest element along some axes, or all. NaNs are skipped unless `propagate_nan`."""
-    check_float_hints(None, flush_to_zero)
+    rounding.check_hints(dtype_of(x), flush_to_zero)
     return _extreme(x, axis, keepdims, propagate_nan, greatest=True)
 
 
@@ -183,7 +182,7 @@ def min_(
     propagate_nan: Any = False,
 ) -> Tile:
     """The least element along some axes, or all. NaNs are skipped unless `propagate_nan`."""
-    check_float_hints(None, flush_to_zero)
+    rounding.check_hints(dtype_of(x), flush_to_zero)
     return _extreme(x, axis, keepdims, propagate_nan, greatest=False)
 
 
@@ -222,10 +221,23 @@ def argmin(
     return _position(x, axis, keepdims, propagate_nan, greatest=False)
 
 
+def _calling(func: Any, x: Any) -> Callable[..., Any]:
+    """The user's function, which gives a tuple if and only if it combines one."""
+
+    def combine(*elements: Tile) -> Any:
+        if isinstance(result := current().call(func, *elements), tuple) != isinstance(x, tuple):
+            wanted = "a tuple" if isinstance(x, tuple) else "a scalar"
+            raise TileTypeError(f"func must return {wanted}, not {describe(result)}")
+        return result
+
+    return combine
+
+
 def _operands(x: Any, identity: Any) -> tuple[list[Tile], tuple[Any, ...]]:
     """The tiles of a custom reduction or scan, with one shape, and their identities."""
     tiles, identities = list(map(as_tile, as_tuple(x))), plain(as_tuple(identity))
-    if not tiles or len(identities) != len(tiles) or not all(map(is_loose, identities)):
+    alike = isinstance(x, tuple) == isinstance(identity, tuple) and len(identities) == len(tiles)
+    if not (tiles and alike and all(map(is_loose, identities))):
         raise TileTypeError(
             f"Expected one constant identity for each of {len(tiles)} tiles, "
             f"not {describe(identity)}"
@@ -237,7 +249,8 @@ def _operands(x: Any, identity: Any) -> tuple[list[Tile], tuple[Any, ...]]:
 def reduce(x: Any, /, axis: Any, func: Any, identity: Any, *, keepdims: Any = False) -> Any:
     """Combine a tile's elements, or those of a tuple of tiles, along an axis with `func`."""
     tiles, identities = _operands(x, identity)
-    totals = _reduce(tiles, (axis_of(axis, tiles[0].ndim),), func, identities, keepdims)
+    axes = (axis_of(axis, tiles[0].ndim),)
+    totals = _reduce(tiles, axes, _calling(func, x), identities, keepdims)
     return tuple(totals) if isinstance(x, tuple) else totals[0]
 
 
@@ -255,7 +268,7 @@ def _scan(tiles: list[Tile], axis: Any, combine: Callable[..., Any], reverse: An
 
 def scan(x: Any, /, axis: Any, func: Any, identity: Any, *, reverse: Any = False) -> Any:
     """Like `reduce`, but every inclusive prefix is kept."""
-    results = _scan(_operands(x, identity)[0], axis, func, reverse)
+    results = _scan(_operands(x, identity)[0], axis, _calling(func, x), reverse)
     return tuple(results) if isinstance(x, tuple) else results[0]
 
 
@@ -274,7 +287,7 @@ def cumsum(
     flush_to_zero: Any = False,
 ) -> Tile:
     """The inclusive running sums along an axis."""
-    check_float_hints(rounding_mode, flush_to_zero)
+    rounding.check_hints(dtype_of(x), flush_to_zero, rounding_mode)
     return _running(x, axis, add, reverse)
 
 
@@ -288,7 +301,7 @@ def cumprod(
     flush_to_zero: Any = False,
 ) -> Tile:
     """The inclusive running products along an axis."""
-    check_float_hints(rounding_mode, flush_to_zero)
+    rounding.check_hints(dtype_of(x), flush_to_zero, rounding_mode)
     return _running(x, axis, mul, reverse)
 
 
@@ -306,8 +319,9 @@ def _accumulators(dtype: DType) -> tuple[DType, ...]:
 
 def mma(x: Any, y: Any, /, acc: Any, *, use_fast_acc: Any = False) -> Tile:
     """x @ y + acc, in the dtype of acc."""
-    expect(use_fast_acc, bool, "use_fast_acc")
     x, y, acc = as_tile(x), as_tile(y), as_tile(acc)
+    if expect(use_fast_acc, bool, "use_fast_acc") and x.dtype not in dtypes.FLOAT8:
+        raise TileTypeError(f"use_fast_acc is for 8-bit floats, not for {x.dtype}")
     if min(x.ndim, y.ndim) < 2:
         raise TileTypeError(f"mma() takes tiles that are at least 2-D, not {x.shape} and {y.shape}")
     if acc.shape != (shape := _product_shape(x, y)):
@@ -319,7 +333,9 @@ def mma(x: Any, y: Any, /, acc: Any, *, use_fast_acc: Any = False) -> Tile:
         raise TileTypeError(f"Unsupported acc dtype {acc.dtype}: {x.dtype} accumulates in {listed}")
     factors = [convert(t, dtypes.float32) if t.dtype in dtypes.FLOAT8 else t for t in (x, y)]
     values = [broadcast(t, (*shape[:-2], *t.shape[-2:])).value for t in factors]
-    return Tile.of(current()(ops.mma, *values, acc.value), acc.dtype)
+    return Tile.of(
+        current()(ops.mma, *values, acc.value, tf32=x.dtype is dtypes.tfloat32), acc.dtype
+    )
 
 
 def matmul(x: Any, y: Any, /) -> Tile:

@@ -8,22 +8,20 @@ from typing import Any
 import numpy as np
 
 from stridewise import ir
-from stridewise.frontend.tile import dtypes
+from stridewise.frontend.tile import dtypes, rounding
 from stridewise.frontend.tile.conversions import (
     apply,
     as_tile,
     bounded,
     broadcast,
-    check_float_hints,
     convert,
-    convert_implicitly,
     integer_scalar,
     like,
+    number,
     reshaped,
     scalar,
     shape_of,
 )
-from stridewise.frontend.tile.declarations import RoundingMode
 from stridewise.frontend.tile.dtypes import DType, as_dtype
 from stridewise.frontend.tile.emitter import current
 from stridewise.frontend.tile.errors import TileTypeError
@@ -44,8 +42,7 @@ from stridewise.ir import ops
 
 def full(shape: Any, fill_value: Any, dtype: Any) -> Tile:
     """A tile with one scalar everywhere."""
-    if math.prod(shape_of(fill_value)) == 1 and shape_of(fill_value):
-        fill_value = item(fill_value)
+    current().require_run_time("full(), zeros() and ones()")
     return broadcast(convert(scalar(fill_value), as_dtype(dtype)), tile_shape(shape))
 
 
@@ -68,7 +65,7 @@ def arange(size: Any, /, *, dtype: Any, start: Any = 0, step: Any = 1) -> Tile:
         Tile.of(current()(ops.iota, shape=shape, dtype=counted.storage, axis=0)), computed
     )
     for kind, operand, neutral in (ops.multiply, step, 1), (ops.add, start, 0):
-        if not is_constant(scalar(operand)) or plain(operand) != neutral:
+        if not is_constant(number(operand)) or plain(operand) != neutral:
             tile = apply(kind, tile, like(operand, tile))
     return convert(tile, dtype)
 
@@ -98,10 +95,9 @@ def astile(value: Any, /, *, dtype: Any) -> Tile:
 
 def astype(x: Any, dtype: Any, /, *, rounding_mode: Any = None) -> Tile:
     """x with another dtype. Integers wrap, and floats become integers by truncation."""
-    dtype = as_dtype(dtype)
-    if not (rounding_mode is RoundingMode.RZI and dtype.is_integer):
-        check_float_hints(rounding_mode)
-    return convert(x, dtype)
+    if rounding_mode is None:
+        return convert(x, as_dtype(dtype))
+    return rounding.cast(as_tile(x), as_dtype(dtype), rounding_mode)
 
 
 def astype_method(x: Any, /, dtype: Any, *, rounding_mode: Any = None) -> Tile:
@@ -205,7 +201,7 @@ def _window(tile: Tile, index: Any, shape: Shape) -> list[Tile]:
     for axis, (i, size, extent) in enumerate(zip(index, shape, tile.shape, strict=True)):
         if extent % size:
             raise TileTypeError(f"Shape {tile.shape} is not divisible by {shape} along axis {axis}")
-        i = integer_scalar(i, "an index", signed=False)
+        i = integer_scalar(i, "an index")
         if is_constant(i) and not 0 <= plain(i) < extent // size:
             raise TileTypeError(
                 f"Index {plain(i)} is out of bounds: axis {axis} has {extent // size} sub-tiles"
@@ -229,10 +225,9 @@ def extract(x: Any, /, index: Any, shape: Any) -> Tile:
 
 def insert(x: Any, /, index: Any, value: Any) -> Tile:
     """x, with `value` in place of the sub-tile at `index`."""
-    tile = as_tile(x)
-    if isinstance(value, Tile) and value.dtype is not tile.dtype:
-        raise TileTypeError(f"Cannot insert {describe(value)} into {describe(tile)}: dtypes differ")
-    part = convert_implicitly(value, tile.dtype, "The inserted value")
+    tile, part = as_tile(x), as_tile(value)
+    if part.dtype is not tile.dtype:
+        raise TileTypeError(f"Cannot insert {describe(part)} into {describe(tile)}: dtypes differ")
     part = reshaped(part, part.shape or (1,) * tile.ndim)
     starts = [start.value for start in _window(tile, index, part.shape)]
     if part.shape == tile.shape:

@@ -96,7 +96,8 @@ def _array(type: ArrayType, numbers: Sequence[int], word: Any = _word) -> Array:
         return Specialized(type.index_dtype, literal=convert(known, type.index_dtype).literal)
 
     address, shape = word(dtypes.int64), tuple(map(size, type.shape))
-    return Array(type.dtype, address, shape, tuple(map(size, type.strides)), Aliases(numbers))
+    strides = tuple(map(size, type.strides))
+    return Array(type.dtype, address, shape, shape, strides, Aliases(numbers))
 
 
 def _argument(parameter: Parameter) -> Any:
@@ -133,7 +134,10 @@ def _room_to_recurse() -> Iterator[None]:
 
 def translate(kernel: types.FunctionType, parameters: Sequence[Parameter]) -> Translation:
     interpreter = Interpreter()
-    emitter = Emitter(lambda: interpreter.frame.location())
+    emitter = Emitter(
+        locate=lambda: interpreter.frame.location(),
+        call=lambda callee, *arguments: interpreter.call(callee, arguments, {}),
+    )
     try:
         with emitter.active(), _room_to_recurse():
             source, arguments = Function.of(kernel), list(map(_argument, parameters))

@@ -8,26 +8,27 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stridewise.frontend.tile import loops, static
+from stridewise.frontend.tile import loops, operators, static
 from stridewise.frontend.tile.arithmetic import equal
 from stridewise.frontend.tile.branches import RESULT, Exit, Flow, Fork, Variables, usable
 from stridewise.frontend.tile.emitter import current
 from stridewise.frontend.tile.errors import TileRecursionError, TileSyntaxError, TileTypeError
-from stridewise.frontend.tile.expressions import Evaluator, bind, unsupported_syntax
-from stridewise.frontend.tile.functions import Frame, Function, assigned_names, within_scope
+from stridewise.frontend.tile.expressions import Evaluator, unsupported_syntax
+from stridewise.frontend.tile.functions import Frame, Function, assigned_names, bind, within_scope
 from stridewise.frontend.tile.values import Range, Tile, describe, lift
 
 MOST_NESTED_CALLS = 1000
 _CONTEXT_MANAGER = contextlib.contextmanager(lambda: iter(())).__code__
 
 
-@dataclass
+@dataclass(eq=False)
 class _Manager:
     """A call of a `contextlib.contextmanager`, waiting for its `with`."""
 
     generator: Function
     arguments: Sequence[Any]
     keywords: dict[str, Any]
+    used: bool = False
 
 
 class Interpreter(Evaluator):
@@ -57,11 +58,10 @@ class Interpreter(Evaluator):
         frame = Frame(function, function.encloses, names, variables, function.node, [*on_yield])
         self.frames.append(frame)
         variables[RESULT] = None
-        # Closures that outlive the call read the variables as they were at its end.
-        frame.variables = self.block(body, variables, Exit.RETURN).exits[Exit.RETURN]
-        result = usable(frame.variables[RESULT])
+        frame.close(final := self.block(body, variables, Exit.RETURN).exits[Exit.RETURN])
+        result = usable(final[RESULT])
         if len(self.frames) == 1 and result is not None:
-            raise TileTypeError(f"Tile kernels cannot return values, such as {describe(result)}")
+            raise TileTypeError(f"Kernels cannot return values, such as {describe(result)}")
         self.frames.pop()
         return result
 
@@ -131,10 +131,12 @@ class Interpreter(Evaluator):
                 if value:
                     self.assign(target, self.evaluate(value))
             case ast.AugAssign(target, op, value):
-                self.assign(target, self.binary(op, self.evaluate(target), self.evaluate(value)))
+                self.assign(
+                    target, operators.binary(type(op), *map(self.evaluate, (target, value)))
+                )
             case ast.FunctionDef(name, decorator_list=decorators):
                 if decorators:
-                    raise TileSyntaxError("Decorators on nested functions are not supported")
+                    raise TileSyntaxError("A function inside a kernel cannot have decorators")
                 frame.variables[name] = Function.nested(node, frame, self.evaluate)
             case ast.Pass():
                 pass
@@ -153,17 +155,16 @@ class Interpreter(Evaluator):
                 return self._while(node)
             case ast.With(items, body):
                 return self._with(items, body)
-            case ast.Raise(exception):
+            case ast.Raise(exception, None):
                 raise self._exception(exception)
             case _:
                 raise unsupported_syntax(node)
         return None
 
-    def _for(self, node: ast.For) -> Flow | None:
+    def _for(self, node: ast.For) -> Flow:
         frame = self.frame
         if (items := self.static_items(node.iter)) is not None:
-            self._unroll(node, items)
-            return None
+            return self._unroll(node, items)
         if not isinstance(span := self.evaluate(node.iter), Range):
             raise TileTypeError(
                 f"Expected range() or ct.static_iter() after `in`, not {describe(span)}"
@@ -178,17 +179,16 @@ class Interpreter(Evaluator):
 
         return loops.for_loop(span, frame.variables, assigned_names(node), body)
 
-    def _unroll(self, node: ast.For, items: Sequence[Any]) -> None:
-        own = within_scope(node.body, stop_at=(ast.For, ast.While))
-        jumps: list[ast.stmt] = [x for x in own if isinstance(x, ast.Break | ast.Continue)]
-        jumps += [x for x in within_scope(node.body) if isinstance(x, ast.Return)]
-        for self.frame.node in jumps:
-            word = type(self.frame.node).__name__.lower()
-            raise TileSyntaxError(f"`{word}` is not allowed in a loop over static_iter()")
+    def _unroll(self, node: ast.For, items: Sequence[Any]) -> Flow:
+        for jump in within_scope(node.body, stop_at=(ast.For, ast.While)):
+            if isinstance(jump, ast.Break | ast.Continue | ast.Return):
+                self.frame.node, word = jump, type(jump).__name__.lower()
+                raise TileSyntaxError(f"`{word}` is not allowed in a loop over static_iter()")
+        statements: list[ast.stmt] = []
         for item in items:
-            self.frame.node = node
-            self.assign(node.target, item)
-            self.frame.variables = self.block(node.body, self.frame.variables).exits[Exit.END]
+            step = ast.Assign([node.target], ast.copy_location(ast.Constant(item), node.iter))
+            statements += ast.copy_location(step, node.target), *node.body
+        return self.block(statements, self.frame.variables)
 
     def _while(self, node: ast.While) -> Flow:
         frame = self.frame
@@ -208,15 +208,15 @@ class Interpreter(Evaluator):
         """The generator is inlined, and the body runs in the place of its `yield`."""
         if not items:
             return self.block(body, self.frame.variables)
-        frame, place, flows = self.frame, current().block, []
+        frame, flows = self.frame, []
         if not isinstance(manager := self.evaluate(items[0].context_expr), _Manager):
-            raise TileTypeError(
-                f"Expected a contextlib.contextmanager after `with`, not {describe(manager)}"
-            )
+            raise TileTypeError(f"Expected a contextlib.contextmanager, not {describe(manager)}")
+        if manager.used:
+            raise TileTypeError("This context manager has been entered, and cannot be reused")
+        manager.used = True
+        _check_generator(manager.generator)
 
         def on_yield(value: Any) -> None:
-            if current().block is not place:
-                raise TileSyntaxError("A context manager cannot yield in a run-time branch or loop")
             self.frames.append(frame)
             if items[0].optional_vars:
                 self.assign(items[0].optional_vars, value)
@@ -224,15 +224,26 @@ class Interpreter(Evaluator):
             self.frames.pop()
 
         self.inline(manager.generator, manager.arguments, manager.keywords, [on_yield])
-        if not flows:
-            raise TileSyntaxError(f"The context manager {manager.generator.name} does not yield")
         return flows[0]
 
     def _exception(self, node: ast.expr | None) -> Exception:
         if (expression := self.argument_of(node, static.static_exception)) is None:
             return TileSyntaxError("Only `raise ct.static_exception(...)` is supported")
         if not isinstance(cause := static.evaluate(expression, self.frame), BaseException):
-            return TileTypeError(f"static_exception() takes an exception, not {describe(cause)}")
+            cause = TypeError(f"static_exception() takes an exception, not {describe(cause)}")
         error = static.wrapped(cause)
         error.__cause__ = cause
         return error
+
+
+def _check_generator(function: Function) -> None:
+    """The body of a `with` is traced in the place of the `yield`, so every path must pass it."""
+    nodes, name = [*within_scope(function.body)], function.name
+    if not (yields := [node for node in nodes if isinstance(node, ast.Yield)]):
+        raise TileTypeError(f"The context manager {name} has no `yield`")
+    outermost = [getattr(statement, "value", None) for statement in function.body]
+    if len(yields) > 1 or yields[0] not in outermost or ast.Return in map(type, nodes):
+        raise TileSyntaxError(
+            f"The context manager {name} must have one `yield`, outside of loops and conditional "
+            "statements, and no `return`"
+        )

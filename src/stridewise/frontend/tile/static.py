@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from stridewise.frontend.tile.conversions import integer_scalar
@@ -16,11 +16,17 @@ from stridewise.frontend.tile.errors import (
     TileStaticEvalError,
     TileSyntaxError,
     TileTypeError,
-    TileUnsupportedFeatureError,
 )
 from stridewise.frontend.tile.functions import Frame
 from stridewise.frontend.tile.joins import Unusable
-from stridewise.frontend.tile.values import constant_integer, describe, is_constant, plain
+from stridewise.frontend.tile.values import (
+    Tile,
+    constant_integer,
+    describe,
+    is_constant,
+    lift,
+    plain,
+)
 
 MOST_ITERATIONS = 1000
 
@@ -28,14 +34,15 @@ MOST_ITERATIONS = 1000
 def evaluate(node: ast.expr, frame: Frame, finish: Callable[[Any], Any] = lambda x: x) -> Any:
     """Run an expression, then `finish` on its value. Tiles and arrays stand for themselves."""
     host = frame.function.host
-    names = host.__globals__ | frame.outer_names()
+    names, unusable = host.__globals__ | frame.outer_names(), {}
     for part in ast.walk(node):
         if isinstance(part, ast.NamedExpr):
             raise TileSyntaxError("An expression evaluated at compile time cannot assign variables")
         if isinstance(part, ast.Name) and (owner := frame.owner(part.id)):
-            names[part.id] = owner.variables.get(part.id, Unusable(""))
-            if isinstance(names[part.id], Unusable):
-                del names[part.id]
+            value = owner.variables.get(part.id, Unusable(f"Undefined variable `{part.id}`"))
+            names[part.id] = value if isinstance(value, Tile) else _as_python(value)
+            if isinstance(value, Unusable):  # it may yet be a name that the expression binds
+                unusable[part.id] = names.pop(part.id)
     b = current()
     b.evaluating_statically = True
     try:
@@ -43,58 +50,78 @@ def evaluate(node: ast.expr, frame: Frame, finish: Callable[[Any], Any] = lambda
     except TileError:
         raise
     except Exception as error:
+        if isinstance(error, NameError) and error.name in unusable:
+            raise TileTypeError(unusable[error.name].reason) from None
         raise wrapped(error) from error
     finally:
         b.evaluating_statically = False
 
 
+def _as_python(value: Any) -> Any:
+    """A shape that is all constant is a tuple of Python's integers."""
+    return plain(value) if isinstance(value, tuple) and is_constant(value) else value
+
+
 def wrapped(error: BaseException) -> StaticException:
-    return StaticException(
-        f"Exception was raised at compile time ({type(error).__name__}: {error})"
-    )
+    summary = ": ".join(filter(None, (type(error).__name__, str(error))))
+    return StaticException(f"Python raised an exception at compile time ({summary})")
 
 
 def items(iterable: Any) -> tuple[Any, ...]:
-    if not isinstance(iterable, Iterable):
-        raise TileTypeError(f"static_iter() takes an iterable, not {describe(iterable)}")
-    found = tuple(itertools.islice(iterable, MOST_ITERATIONS + 1))
+    found: list[Any] = []
+    try:
+        found += itertools.islice(iterable, MOST_ITERATIONS + 1)
+    except TileError:
+        raise
+    except Exception as error:
+        raise TileTypeError(f"static_iter() cannot get item #{len(found)}: {error}") from error
     if len(found) > MOST_ITERATIONS:
-        raise TileStaticEvalError(
-            f"Maximum number of iterations ({MOST_ITERATIONS}) exceeded in static_iter()"
-        )
-    return found
+        raise TileStaticEvalError(f"static_iter() unrolls at most {MOST_ITERATIONS} items")
+    try:
+        return tuple(map(lift, found))
+    except TileTypeError as error:
+        raise TileStaticEvalError(f"Invalid item of static_iter(): {error.message}") from None
 
 
-def _misplaced(name: str, place: str) -> NoReturn:
-    current().require_run_time(f"A nested {name}()")
-    raise TileSyntaxError(f"{name}() must be called by its name, {place}")
+def misplaced(keyword: Callable[..., Any]) -> NoReturn:
+    current().require_run_time(f"{keyword.__name__}()")
+    raise TileSyntaxError(f"{keyword.__name__}() must be called by its name, {KEYWORDS[keyword]}")
 
 
 def static_eval(expr: Any, /) -> Any:
     """The value of an expression, evaluated by Python when the kernel is compiled."""
-    _misplaced("static_eval", "with one expression")
+    misplaced(static_eval)
 
 
 def static_assert(condition: Any, message: Any = None, /) -> None:
     """Refuse to compile unless the condition, evaluated as by `static_eval`, holds."""
-    _misplaced("static_assert", "with a condition and perhaps a message")
+    misplaced(static_assert)
 
 
 def static_iter(iterable: Any) -> Any:
     """Unroll a `for` over an iterable, which is evaluated as by `static_eval`."""
-    _misplaced("static_iter", "as the iterable of a `for`")
+    misplaced(static_iter)
 
 
 def static_exception(exc: Any, /) -> BaseException:
     """`raise static_exception(e)` refuses to compile if the statement is reached."""
-    _misplaced("static_exception", "right after `raise`")
+    misplaced(static_exception)
+
+
+# The functions that are syntax, and how each is used.
+KEYWORDS: dict[Callable[..., Any], str] = {
+    static_eval: "with one expression",
+    static_assert: "with a condition and perhaps a message",
+    static_iter: "with one expression, as the iterable of a `for`",
+    static_exception: "with one expression, right after `raise`",
+}
 
 
 def ensure_constant(value: Any, /) -> Any:
     """The value, which must be known at compile time."""
     if not is_constant(value):
         raise TileStaticAssertionError(
-            f"Argument of ensure_constant() is not a compile-time constant, but {describe(value)}"
+            f"ensure_constant() was given {describe(value)}, which is not a compile-time constant"
         )
     return value
 
@@ -115,12 +142,3 @@ def grid_dependency_control_wait() -> None:
 
 def grid_dependency_control_launch_dependents() -> None:
     """Nothing: a later launch always waits for this one."""
-
-
-def unsupported(name: str) -> Callable[..., NoReturn]:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        """This needs an NVIDIA GPU."""
-        raise TileUnsupportedFeatureError(f"{name} is not supported on the CPU")
-
-    refuse.__name__ = refuse.__qualname__ = name
-    return refuse

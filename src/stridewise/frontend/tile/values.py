@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import importlib
+import operator
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from stridewise.frontend.tile import dtypes
 from stridewise.frontend.tile.declarations import PaddingMode
 from stridewise.frontend.tile.dtypes import DType
 from stridewise.frontend.tile.emitter import current
-from stridewise.frontend.tile.errors import TileTypeError
+from stridewise.frontend.tile.errors import TileTypeError, unsupported
 from stridewise.index import Shape
 
 
@@ -84,15 +85,25 @@ class Tile:
         return ir.Tile(self.shape, self.dtype.storage)
 
     def __repr__(self) -> str:
-        return f"<tile[{self.dtype}, {self.shape}]>"
+        known = "" if self.literal is None else f" = {plain(self)}"
+        return f"<tile[{self.dtype}, {self.shape}]{known}>"
+
+    def _number(self) -> Any:
+        if self.literal is None:
+            raise ValueError(f"{describe(self)} has no concrete value while the kernel is compiled")
+        return plain(self)
 
     def __bool__(self) -> bool:
-        if self.literal is None:
-            raise TileTypeError(f"The truth of {describe(self)} is not known at compile time")
-        return bool(plain(self))
+        return bool(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __float__(self) -> float:
+        return float(self._number())
 
     def __index__(self) -> int:
-        return constant_integer(self, "an index")
+        return operator.index(self._number())
 
     __hash__ = object.__hash__
     __iter__ = None
@@ -124,9 +135,10 @@ class Tile:
     __le__, __ge__ = _operator("less_equal")
     __eq__ = Method("arithmetic", "equal")
     __ne__ = Method("arithmetic", "not_equal")
+    __pos__ = Method("arithmetic", "positive")
     __neg__ = Method("arithmetic", "negative")
     __abs__ = Method("arithmetic", "abs_")
-    __invert__ = Method("arithmetic", "bitwise_not")
+    __invert__ = Method("arithmetic", "invert")
     __matmul__ = Method("reductions", "matmul")
 
 
@@ -142,11 +154,15 @@ class Aliases(frozenset[int]):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Array:
-    """Strided memory. Its address and strides count elements."""
+    """Strided memory. Its address and strides count elements.
+
+    Accesses keep within `bounds`: the shape, less what a slice claims beyond its parent.
+    """
 
     dtype: DType
     address: Tile
     shape: tuple[Tile, ...]
+    bounds: tuple[Tile, ...]
     strides: tuple[Tile, ...]
     aliases: Aliases
 
@@ -155,11 +171,13 @@ class Array:
         return len(self.shape)
 
     def __repr__(self) -> str:
-        return f"<array[{self.dtype}, ({', '.join('?' * self.ndim)})]>"
+        return f"<array[{self.dtype}, ({', '.join('?' * self.ndim)}{',' * (self.ndim == 1)})]>"
 
     slice = Method("views", "slice_array")
     tiled_view = Method("views")
     get_raw_memory = Method("views")
+    from_foreign = staticmethod(unsupported("Array.from_foreign"))
+    foreign_pointer = property(unsupported("Array.foreign_pointer"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,6 +257,11 @@ class Slice:
     start: Any
     length: Any
 
+    _check = Method("views", "check_slice")
+
+    def __post_init__(self) -> None:
+        self._check()
+
 
 @dataclass(frozen=True, eq=False)
 class Range:
@@ -249,7 +272,7 @@ class Range:
 
 @dataclass(frozen=True, eq=False)
 class Formatted:
-    """An f-string with run-time parts: texts, and pairs of a value and its format."""
+    """A string with run-time parts: texts, and between them pairs of a tile and its format."""
 
     pieces: tuple[Any, ...]
 
@@ -280,16 +303,11 @@ def make_record(kind: Any, fields: dict[str, Any]) -> Any:
     return record
 
 
-def make_tuple(kind: Any, members: Any) -> Any:
-    """A tuple or a named tuple."""
-    return tuple.__new__(kind if hasattr(kind, "_fields") else tuple, members)
-
-
 def plain(value: Any) -> Any:
     """The value, with its typed constants as Python numbers."""
     if isinstance(value, Tile) and value.literal is not None:
         return value.literal.view(dtypes.FLOAT8.get(value.dtype, value.dtype.storage)).item()
-    return make_tuple(type(value), map(plain, value)) if isinstance(value, tuple) else value
+    return tuple(map(plain, value)) if isinstance(value, tuple) else value
 
 
 def is_constant(value: Any) -> bool:
@@ -297,13 +315,17 @@ def is_constant(value: Any) -> bool:
         return value.literal is not None
     if is_record(value):
         return all(map(is_constant, fields_of(value).values()))
+    if isinstance(value, dict):
+        return all(map(is_constant, value.values()))
     return not isinstance(value, tuple) or all(map(is_constant, value))
 
 
 def lift(value: Any) -> Any:
     """A Python object from outside the kernel, as a value of the language."""
-    if is_loose(value) or value is None or value is ...:
+    if is_loose(value) or value is None or value is ... or value is NotImplemented:
         return value
+    if isinstance(value, int):  # such as the member of an IntEnum
+        return int(value)
     if isinstance(value, Tile | Array | ArrayList | TiledView | RawArrayMemory | str | enum.Enum):
         return value
     if dtype := dtypes.recognize(value):
@@ -311,13 +333,13 @@ def lift(value: Any) -> Any:
     if isinstance(value, np.generic) and (dtype := dtypes.recognize(value.dtype)):
         return Tile(dtype, literal=np.asarray(value).view(dtype.storage))
     if isinstance(value, tuple):
-        return make_tuple(type(value), map(lift, value))
+        return tuple(map(lift, value))
     if is_record(value):
         return make_record(type(value), {k: lift(v) for k, v in fields_of(value).items()})
     if callable(value) or isinstance(value, types.ModuleType | slice):
         return value
     advice = "; use a tuple" if isinstance(value, list) else ""
-    raise TileTypeError(f"Cannot create constant from value of type {type(value).__name__}{advice}")
+    raise TileTypeError(f"A kernel cannot use a value of type {type(value).__name__}{advice}")
 
 
 def describe(value: Any) -> str:
@@ -337,7 +359,9 @@ def describe(value: Any) -> str:
 
 
 def expect(value: Any, kind: Any, what: str) -> Any:
-    """The value as Python has it, which must be of this class."""
+    """The value as Python has it, which must be of this class. An enum's name will do."""
+    if isinstance(value, str) and issubclass(kind, enum.Enum) and value in kind.__members__:
+        return kind[value]
     if type(known := plain(value)) is not kind:
         article = "an" if kind.__name__[0] in "Aaeiou" else "a"
         noun = kind.__name__ + ("" if dataclasses.is_dataclass(kind) else " constant")

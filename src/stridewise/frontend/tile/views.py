@@ -7,7 +7,13 @@ from typing import Any
 
 from stridewise.frontend.tile import dtypes, memory
 from stridewise.frontend.tile.arithmetic import maximum, minimum, where
-from stridewise.frontend.tile.conversions import convert, integer_scalar, reshaped, shape_of
+from stridewise.frontend.tile.conversions import (
+    as_tile,
+    convert,
+    integer_scalar,
+    reshaped,
+    shape_of,
+)
 from stridewise.frontend.tile.declarations import PaddingMode
 from stridewise.frontend.tile.errors import TileTypeError
 from stridewise.frontend.tile.shapes import arange
@@ -34,18 +40,22 @@ def _wide(number: Any) -> Tile:
 
 
 def slice_array(array: Array, /, axis: Any, start: Any, stop: Any) -> Array:
-    """The part from `start` to `stop` along an axis. It never reaches beyond the array."""
+    """The part from `start` to `stop` along an axis. No access reaches beyond the array."""
     axis = axis_of(axis, array.ndim)
     start, stop = (integer_scalar(x, "the bound of a slice") for x in (start, stop))
     if any(is_constant(bound) and plain(bound) < 0 for bound in (start, stop)):
         raise TileTypeError("The start and the stop of a slice must be non-negative")
     if is_constant((start, stop)) and plain(stop) < plain(start):
         raise TileTypeError("The stop of a slice must be greater than or equal to its start")
-    extent = array.shape[axis]
-    start = minimum(maximum(start, 0), extent)
-    length = convert(minimum(maximum(stop, start), extent) - start, extent.dtype)
-    address = array.address + _wide(start) * _wide(array.strides[axis])
-    return dataclasses.replace(array, address=address, shape=replaced(array.shape, axis, length))
+    extent = array.bounds[axis]
+    first = minimum(maximum(start, 0), extent)
+    inside = minimum(maximum(stop, first), extent) - first
+    return dataclasses.replace(
+        array,
+        address=array.address + _wide(first) * _wide(array.strides[axis]),
+        shape=replaced(array.shape, axis, convert(stop - start, extent.dtype)),
+        bounds=replaced(array.bounds, axis, convert(inside, extent.dtype)),
+    )
 
 
 def tiled_view(
@@ -120,11 +130,12 @@ def element_indices(view: TiledView, index: Any) -> tuple[Tile, ...]:
 def get_raw_memory(array: Array, /) -> RawArrayMemory:
     """The array's memory, addressed by offsets in elements from its first."""
     span = _wide(1)
-    for extent, stride in zip(array.shape, array.strides, strict=True):
+    for extent, stride in zip(array.bounds, array.strides, strict=True):
         span += (_wide(extent) - 1) * _wide(stride)
-    for extent in array.shape:
+    for extent in array.bounds:
         span = where(extent == 0, 0, span)
-    return RawArrayMemory(dataclasses.replace(array, shape=(span,), strides=(_wide(1),)))
+    row = dataclasses.replace(array, shape=(span,), bounds=(span,), strides=(_wide(1),))
+    return RawArrayMemory(row)
 
 
 def load_offset(
@@ -137,9 +148,8 @@ def load_offset(
     latency: Any = None,
 ) -> Tile:
     """The elements at these offsets."""
-    return memory.gather(
-        raw.row, (offset,), mask=mask, padding_value=padding_value, latency=latency
-    )
+    padding = 0 if padding_value is None else padding_value
+    return memory.gather(raw.row, (offset,), mask=mask, padding_value=padding, latency=latency)
 
 
 def store_offset(
@@ -149,8 +159,14 @@ def store_offset(
     memory.scatter(raw.row, (offset,), value, mask=mask, latency=latency)
 
 
+def check_slice(part: Slice, /) -> None:
+    integer_scalar(part.start, "the start of a Slice")
+    integer_scalar(part.length, "the length of a Slice")
+
+
 def _advanced(array: Any, indices: Any) -> tuple[Tile, ...]:
-    rank = expect(array, Array, "the array").ndim
+    if (rank := expect(array, Array, "the array").ndim) < 2:
+        raise TileTypeError("Advanced indexing needs 2 or more axes: use gather() or scatter()")
     if not isinstance(indices, tuple) or len(indices) != rank:
         raise TileTypeError(f"Expected a tuple of {rank} indices, not {describe(indices)}")
     sparse = [index for index in indices if not isinstance(index, Slice)]
@@ -163,7 +179,7 @@ def _advanced(array: Any, indices: Any) -> tuple[Tile, ...]:
     def row(index: Any) -> Any:
         if not isinstance(index, Slice):
             return index
-        start = integer_scalar(index.start, "the start of a Slice")
+        start = as_tile(index.start)
         length = constant_integer(index.length, "the length of a Slice")
         return arange(length, dtype=dtypes.promote(start.dtype, dtypes.int32), start=start)
 
@@ -214,4 +230,5 @@ def list_member(arrays: ArrayList, index: Any) -> Array:
         # No extent can fall to zero, so a bad index must not give a null address.
         row = minimum(maximum(convert(row, dtypes.int32), 0), arrays.table.shape[0] - 1)
         address = memory.gather(arrays.table, (row, 0))
-    return Array(model.dtype, address, shape, tuple(map(read, model.strides)), model.aliases)
+    strides = tuple(map(read, model.strides))
+    return Array(model.dtype, address, shape, shape, strides, model.aliases)
