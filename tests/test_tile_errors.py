@@ -1,66 +1,128 @@
-"""Faulty kernels, and our types and errors beside those of cuTile's own compiler."""
+"""What a faulty kernel's author is told."""
 
-import io
-import itertools
 import re
 
+import numpy as np
 import pytest
+from tile_rules import outcome
 
+import stridewise as sw
 import stridewise.tile as ct
 
 
 def lopsided(size):
-    return ct.zeros(size, ct.float32)
+    return 1 + ct.zeros(size, ct.float32)
 
 
-def test_an_error_shows_the_chain_of_calls():
-    @ct.kernel
+def forever(n):
+    return forever(n + 1)
+
+
+def message_of(function, error, *args):
+    with pytest.raises(error) as caught:
+        ct.launch(None, (1,), ct.kernel(function), args)
+    return str(caught.value)
+
+
+def test_an_error_shows_each_call_with_its_line():
     def kernel():
         lopsided(3)
 
-    chain = r"(?s)power of two.*in kernel:\s+lopsided\(3\).*in lopsided:\s+return ct.zeros"
-    with pytest.raises(ct.TileTypeError, match=chain):
-        ct.launch(None, (1,), kernel, ())
+    first, second = (function.__code__.co_firstlineno + 1 for function in (kernel, lopsided))
+    assert message_of(kernel, ct.TileTypeError).splitlines() == [
+        "Dimension #0 of shape (3,) is not a power of two",
+        f'  "{__file__}", line {first}, in kernel:',
+        "    lopsided(3)",
+        "    ^^^^^^^^^^^",
+        f'  "{__file__}", line {second}, in lopsided:',
+        "    return 1 + ct.zeros(size, ct.float32)",
+        "               ^^^^^^^^^^^^^^^^^^^^^^^^^^",
+    ]
 
 
-def test_endless_recursion_is_reported():
-    def forever(n):
-        return forever(n + 1)
-
-    with pytest.raises(ct.TileRecursionError):
-        ct.launch(None, (1,), ct.kernel(lambda: forever(0)), ())
+def test_endless_recursion_is_reported_briefly():
+    message = message_of(lambda: forever(0), ct.TileRecursionError)
+    assert "more calls" in message
+    assert len(message.splitlines()) < 50
 
 
-def outcomes(module, translate, path, bodies):
-    """For each body, the type of the `r` that it sets, or the class of its error."""
-    for number, body in enumerate(bodies):
-        source = path / f"{module.__name__}{number}.py"
-        text = f"def f():\n {body}\n ct.static_assert(False, f'<<{{r.dtype}} {{r.shape}}>>')\n"
-        source.write_text(text)
-        names = {"ct": module}
-        exec(compile(text, str(source), "exec"), names)
-        with pytest.raises(module.TileError) as caught:
-            translate(module.kernel(names["f"]))
-        kinds = [x for x in ct.__all__ if type(caught.value) is getattr(module, x, None)]
-        yield body, re.findall("<<(.*)>>", caught.value.message) or kinds
+def test_a_mismatch_at_a_join_names_the_variable_and_both_types():
+    def kernel(x):
+        total = 0
+        for i in range(4):
+            total += ct.load(x, i, 2)
+
+    message = message_of(kernel, ct.TileTypeError, np.zeros(8, np.float32))
+    assert re.match(r".*`total`.*the constant 0.*float32 tile of shape \(2,\)", message)
+    assert "for i in range(4):" in message
 
 
-def test_types_and_errors_are_cutiles(tmp_path):
-    real = pytest.importorskip("cuda.tile")
-    kinds = "bool_", "int8", "uint8", "int64", "float16", "bfloat16"
-    tiles = [f"ct.ones((2,), ct.{kind})" for kind in kinds]
-    pairs = itertools.product(tiles, ("+", "/", "&", "<"), (*tiles, "300", "2.5"))
-    bodies = [f"r = {x} {op} {y}" for x, op, y in pairs]
-    bodies += [f"r = ct.{f}({x})" for f in ("sum", "exp", "argmax", "negative") for x in tiles]
-    bodies += ["r = ct.int32(3) + ct.int64(1)", "r = ct.cdiv(ct.float32(ct.bid(0)), 2)"]
-    bodies += ["r = [1]", "r = ct.bid(3)", "r = ct.bid(0)[0]", "r = 1 if ct.bid(0) else 2.0"]
+def test_an_exception_at_compile_time_is_the_cause():
+    @ct.kernel
+    def kernel(size: ct.Constant[int]):
+        if size > 4:
+            raise ct.static_exception(KeyError(f"{size} is too many"))
 
-    def theirs(kernel):
-        convention = real.compilation.CallingConvention.cutile_python_v2()
-        signatures = [real.compilation.KernelSignature([], convention)]
-        options = {"gpu_code": "sm_90", "output_format": "cubin"}
-        real.compilation.export_kernel(kernel, signatures, io.BytesIO(), **options)
+    ct.launch(None, (1,), kernel, (4,))
+    with pytest.raises(ct.StaticException, match="KeyError: '8 is too many'") as caught:
+        ct.launch(None, (1,), kernel, (8,))
+    assert isinstance(caught.value.__cause__, KeyError)
+    assert isinstance(caught.value, sw.Error)
 
-    ours = dict(outcomes(ct, lambda kernel: ct.code_structured(kernel, ()), tmp_path, bodies))
-    expected = dict(outcomes(real, theirs, tmp_path, bodies))
-    assert [(body, ours[body], want) for body, want in expected.items() if ours[body] != want] == []
+
+def test_a_failed_assertion_names_its_line():
+    @ct.kernel
+    def kernel(x):
+        ct.assert_(ct.bid(0) >= 0, "never shown")
+        ct.assert_(ct.load(x, ct.bid(0), 4) < 9, "too large")
+
+    ct.launch(None, (2,), kernel, (np.arange(12),))
+    line = kernel.__wrapped__.__code__.co_firstlineno + 3
+    with pytest.raises(sw.Error, match=f"errors.py:{line}: assertion failed: too large"):
+        ct.launch(None, (3,), kernel, (np.arange(12),))
+
+
+def test_a_kernel_needs_its_source():
+    assert "Cannot find the source" in message_of(eval("lambda: None"), ct.TileSyntaxError)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "ct.mma_scaled(x, x, x, x, x)",
+        "ct.zeros(4, ct.float4_e2m1fn)",
+        "ct.astype(x, ct.float8_e8m0fnu)",
+        "ct.float8_e5m3fnu(1)",
+        "ct.multicast_store(a, 0, x)",
+        "ct.foreign_pointer_dtype(f32)",
+        "a.foreign_pointer",
+        "ct.Array.from_foreign(n, (1,), (1,))",
+        "ct.add(x, x, rounding_mode=RM.RZ)",
+        "ct.sum(x, rounding_mode=RM.RP)",
+        "ct.printf('%a', x)",
+    ],
+)
+def test_what_needs_the_hardware_is_refused(lines):
+    assert outcome(ct, lines) == "TileUnsupportedFeatureError"
+
+
+@pytest.mark.parametrize(
+    ("act", "error", "message"),
+    [
+        (lambda: ct.tune.exhaustive_search(), ct.TileUnsupportedFeatureError, "exhaustive_search"),
+        (lambda: ct.compilation.export_kernel(), ct.TileUnsupportedFeatureError, "export_kernel"),
+        (lambda: ct.kernel(lopsided)(4), TypeError, "ct.launch"),
+        (lambda: ct.kernel(print), TypeError, "Python function"),
+        (lambda: ct.kernel(num_ctas=3)(lopsided), ValueError, "num_ctas"),
+        (lambda: ct.kernel(speed=3)(lopsided), TypeError, "speed"),
+        (lambda: ct.ByTarget(hopper=1), ValueError, "hopper"),
+        (lambda: ct.ArrayAnnotation(index_dtype=ct.int8), ValueError, "int32 or int64"),
+        (lambda: ct.ListAnnotation(element=int), TypeError, "ArrayAnnotation"),
+        (lambda: ct.function(lopsided)(4), RuntimeError, "host=True"),
+        (lambda: ct.bid(0), RuntimeError, "only be called from a kernel"),
+        (lambda: ct.launch(None, (1,), lopsided, (4,)), TypeError, "@ct.kernel"),
+    ],
+)
+def test_misuse_on_the_host(act, error, message):
+    with pytest.raises(error, match=message):
+        act()

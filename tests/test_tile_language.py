@@ -1,26 +1,14 @@
-"""The tile language: machine code and the IR's interpreter must both agree with Python."""
+"""The tile language's control flow, helpers and printing, and the IR that they become."""
 
 import contextlib
-import operator
-import random
+import dataclasses
+import re
 
-import ml_dtypes
 import numpy as np
-import pytest
+from tile_support import check, interpret
 
 import stridewise.tile as ct
-from stridewise import grids
-
-
-def check(kernel, inputs, expected, blocks=1):
-    """The kernel's last argument is its output, which starts as zeros."""
-    out = np.zeros_like(expected)
-    specialization, binding = kernel.specialize((*inputs, out))
-    grids.interpret_grid(specialization.function, (blocks, 1, 1), binding.words)
-    np.testing.assert_array_equal(out, expected, "interpreted")
-    out[...] = 0
-    ct.launch(None, (blocks,), kernel, (*inputs, out))
-    np.testing.assert_array_equal(out, expected, "compiled")
+from stridewise import ir
 
 
 def jumps(n):
@@ -56,72 +44,104 @@ def test_control_flow_is_pythons():
     check(kernel, (), np.array([jumps(n) for n in range(40)], np.int32), blocks=40)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_expressions(seed):
-    rng = random.Random(seed)
-    choices = "add", "sub", "mul", "floordiv", "mod", "and_", "xor"
-    steps = tuple(
-        (getattr(operator, rng.choice(choices)), rng.randrange(k), rng.randrange(k))
-        for k in range(2, 16)
-    )
+def test_tiles_pass_through_loops_and_branches():
+    def steps(x, n, where):
+        total = x * 0
+        for i in range(n):
+            if i == 2:
+                continue
+            x, total = total + 1, where(x > i, x, -total)
+            if i > 4:
+                return total
+        return x if n % 2 else x + total
 
     @ct.kernel
     def kernel(x, out):
-        rows = (ct.load(x, (0, 0), (1, 16)), ct.load(x, (1, 0), (1, 16)))
-        for function, i, j in ct.static_iter(steps):
-            rows += (function(rows[i], rows[j] | 1),)
-        for k in ct.static_iter(range(16)):
-            ct.store(out, (k, 0), rows[k])
+        if (ct.bid(0), 1) == (8, 1):
+            return
+        ct.store(out, (ct.bid(0), 0), steps(ct.load(x, 0, 32), ct.bid(0), ct.where)[None])
 
-    x = np.random.default_rng(seed).integers(-99, 99, (2, 16), np.int32)
-    rows = list(x)
-    for function, i, j in steps:
-        rows.append(function(rows[i], rows[j] | 1))
-    check(kernel, (x,), np.stack(rows))
+    x = np.arange(-16, 16, dtype=np.int32)
+    check(kernel, (x,), [*(steps(x, n, np.where) for n in range(8)), x * 0], blocks=9)
 
 
-def test_reductions_scans_and_views():
+def test_ranges_and_the_grid():
+    @ct.kernel
+    def kernel(start: ct.ScalarInt64, step, out):
+        total = ct.int64(ct.num_blocks(0) * 100 + ct.num_blocks(1) * 10 + ct.num_blocks(2))
+        for i in range(start - ct.bid(2), start + ct.bid(0) * 4 - ct.bid(1), step):
+            total += i
+        ct.store(out, (ct.bid(0), ct.bid(1), ct.bid(2)), total)
+
+    far, grid = 1 << 40, (3, 4, 2)
+    sums = [342 + sum(range(far - z, far + 4 * x - y, 3)) for x, y, z in np.ndindex(grid)]
+    check(kernel, (far, 3), np.reshape(sums, grid), blocks=grid)
+
+
+def test_a_short_circuit_skips_its_effects():
+    def note(out, place):
+        ct.scatter(out, (ct.bid(0), place), 1)
+        return ct.bid(0) > place
+
+    @ct.kernel
+    def kernel(out):
+        if (note(out, 0) and note(out, 1)) or 0 < ct.bid(0) < 1 + note(out, 2):
+            note(out, 3)
+
+    check(kernel, (), np.int32([[1, 0, 0, 0], [1, 1, 1, 0], [1, 1, 0, 1]]), blocks=3)
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Span:
+    low: int
+    high: int = 9
+
+    @property
+    def size(self):
+        return self.high - self.low
+
+    def __add__(self, shift):
+        return dataclasses.replace(self, low=self.low + shift)
+
+
+def helped(n):
+    def adder(amount):
+        return lambda x, times=2: x + amount * times
+
+    def fold(first, *rest, **options):
+        return first if not rest else first * options.get("base", 10) + fold(*rest, **options)
+
+    span, add = Span(n), adder(1) if n % 2 else adder(n)
+    while span < Span(5, n):
+        span, add = span + 2, adder(add(0, times=1) + span.size)
+    return fold(span.size, add(n), *(1, n)[::-1], base=7)
+
+
+def test_helpers_closures_and_dataclasses_are_pythons():
+    @ct.kernel
+    def kernel(out):
+        ct.store(out, ct.bid(0), helped(ct.bid(0)))
+
+    check(kernel, (), np.int32([helped(n) for n in range(8)]), blocks=8)
+
+
+def test_a_context_is_left_on_every_path():
     @contextlib.contextmanager
-    def doubled(tile):
-        yield tile * 2
+    def counted(out):
+        yield ct.bid(0) * 2
+        ct.atomic_add(out, ct.bid(0), 1)
 
     @ct.kernel
-    def kernel(x, out):
-        t = ct.load(x, 0, 4)
-        clean = ct.where(ct.isnan(t), 0, t)
-        larger = ct.reduce(clean, 0, lambda a, b: a if a > b else b, float("-inf"))
-        found = ct.max(t), ct.argmax(t), ct.argmin(t, propagate_nan=True), larger
-        ct.store(out, (0, 0), ct.astile((found,), dtype=ct.float32))
-        ct.store(out, (1, 0), ct.cumsum(clean, reverse=True)[None])
-        ct.store(out, (2, 0), ct.unpack_from_bytes(ct.pack_to_bytes(clean), ct.float32)[None])
-        with doubled(x.slice(0, 2, 9).tiled_view(2).load(0)) as part:
-            ct.store(out, (3, 0), ct.insert(clean, 0, part)[None])
-        out.tiled_view((1, 4)).atomic_store_add((4, 0), clean)
-        out.get_raw_memory().store_offset(ct.arange(8, dtype=ct.int32, start=20), 9)
+    def kernel(out):
+        for first in ct.static_iter((0, 1)):
+            for i in range(first, 4):
+                with counted(out) as limit:
+                    if i == 1:
+                        continue
+                    if i == limit:
+                        return
 
-    expected = [[5, 2, 1, 5], [11, 10, 10, 5], [1, 0, 5, 5], [10, 10, 5, 5], [1, 0, 5, 5], [9] * 4]
-    check(kernel, (np.float32([1, np.nan, 5, 5]),), np.float32(expected))
-
-
-@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
-def test_float8_rounds_to_nearest_even(dtype):
-    @ct.kernel
-    def kernel(x, out):
-        ct.store(out, 0, ct.load(x, 0, 1024).astype(dtype).astype(ct.float32))
-
-    x = np.float32(np.arange(-16, 16)[:, None] * 2.0 ** np.arange(-27, 5)).ravel()
-    check(kernel, (x,), x.astype(dtype).astype(np.float32))
-
-
-def test_a_lock_guards_plain_accesses():
-    @ct.kernel
-    def kernel(lock, out):
-        while ct.atomic_cas(lock, 0, 0, 1, memory_order=ct.MemoryOrder.ACQUIRE) == 1:
-            pass
-        ct.store(out, 0, ct.load(out, 0, 2) + 1)
-        ct.atomic_xchg(lock, 0, 0, memory_order=ct.MemoryOrder.RELEASE)
-
-    check(kernel, (np.zeros(1, np.int32),), np.int32([200, 200]), blocks=200)
+    check(kernel, (), np.int32([1, 3, 7]), blocks=3)
 
 
 def test_a_carried_array_may_be_either_argument():
@@ -136,6 +156,57 @@ def test_a_carried_array_may_be_either_argument():
     args = np.zeros(1, np.int32), np.zeros(1, np.int32)
     assert "arrays=(1, 2)" in ct.code_structured(kernel, args)
     check(kernel, args[:1], np.int32([4]))
+
+
+def test_printing(capfd):
+    @ct.kernel
+    def kernel(x):
+        tile = ct.load(x, (ct.bid(0), 0), (2, 2))
+        print(f"{ct.bid(0):03d}%", (tile > 1, "a"), Span(x.shape[0]), 2.5, sep="|")
+        ct.printf("%5.1f %llx %u\n", tile.astype(ct.float16), ct.int64(-1), ct.uint8(200))
+
+    lines = [
+        "000%|([[0, 0], [1, 1]], 'a')|Span(low=2, high=9)|2.5",
+        "[[  0.0,   1.0], [  2.0,   3.0]] ffffffffffffffff 200",
+    ]
+    for run in interpret, lambda *launch: ct.launch(None, *launch):
+        run((1,), kernel, (np.arange(4).reshape(2, 2),))
+        assert capfd.readouterr().out.splitlines() == lines
+
+
+@ct.kernel
+def vadd(a, b, c, size: ct.Constant[int]):
+    i = ct.bid(0)
+    ct.store(c, (i,), ct.load(a, (i,), (size,)) + ct.load(b, (i,), (size,)))
+
+
+def test_the_ir_of_a_vector_add():
+    text = ct.code_structured(vadd, (*np.zeros((3, 64), np.float32), 16))
+    found = [(op.kind.name, str(op.results[0].type)) for op in ir.from_text(text).ops]
+    view = ("tensor_view", "tensor<f32,1>"), ("partition_view", "partition<f32[16]>")
+    assert [entry for entry in found if entry[0] != "constant"] == [
+        ("block_id", "i32[]"),
+        *view,
+        ("index_tuple", "tuple<1>"),
+        ("token", "token"),
+        ("load_tile", "f32[16]"),
+        *view,
+        ("load_tile", "f32[16]"),
+        ("add", "f32[16]"),
+        *view,
+        ("store_tile", "token"),
+    ]
+    assert re.search(r"(?s)(%\d+) = block_id.*index_tuple \1 ", text)
+
+
+def test_tokens_order_only_the_accesses_that_may_alias():
+    a, b, c = np.zeros((3, 64), np.float32)
+
+    def awaited(*arrays):
+        *_, store = ir.from_text(ct.code_structured(vadd, (*arrays, 16))).ops
+        return store.operands[-1].op.kind.name
+
+    assert (awaited(a, b, c), awaited(a, b, b)) == ("token", "load_tile")
 
 
 def test_one_rule_serves_a_block_index_and_a_matrix():

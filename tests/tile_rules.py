@@ -15,7 +15,7 @@ import numpy as np
 
 import stridewise.tile
 
-PRELUDE = '''
+PRELUDE = """
 import contextlib, dataclasses, enum, functools, math, operator
 import numpy as np
 
@@ -154,7 +154,7 @@ def show(r):
     if isinstance(r, ct.Tile):
         return f"{r.dtype}{list(r.shape)}"
     return repr(r)
-'''
+"""
 KERNEL = """
 def kernel(a, m, ints, n, x, flag):
 {}
