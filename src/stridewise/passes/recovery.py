@@ -249,7 +249,8 @@ def _folds_as_it_runs(op: Op) -> bool:
     Float arithmetic is not: contraction or a reciprocal may move it across an integer.
     """
     tiles = [value.type for value in (*op.operands, *op.results) if isinstance(value.type, Tile)]
-    if not op.pure or op.kind in (ops.while_, ops.for_, ops.case, ops.thread_id, ops.block_id):
+    of_launch = ops.thread_id, ops.block_id, ops.block_count
+    if not op.pure or op.kind in (ops.while_, ops.for_, ops.case, *of_launch):
         return False
     largest = LARGEST_FOLDED >> 4 if op.regions else LARGEST_FOLDED
     if any(tile.dtype not in COMPUTABLE or tile.size > largest for tile in tiles):
