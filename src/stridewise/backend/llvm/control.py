@@ -19,6 +19,7 @@ def emit_block(f: Function, block: Block, arguments: Sequence[str] = ()) -> list
 
 def _loop(
     f: Function,
+    op: Op,
     initials: Sequence[Value],
     test: Callable[[list[str]], str],
     body: Callable[[list[str]], list[str]],
@@ -35,7 +36,13 @@ def _loop(
     f.start(inside)
     for line, value in zip(lines, body(carries), strict=True):
         f.extend_line(line, f", [{value}, %{f.label}]")
-    f.do(f"br label %{head}")
+    latch = f.do(f"br label %{head}")
+    # A GPU's assembler would unroll such a loop once it knows that the warp stays together: four
+    # times the code, in which each shuffle still waits for the one before.
+    if any(inner.kind is ops.butterfly for inner in op.regions[-1].walk()):
+        name = f.fresh("!")
+        f.module.add(f'{name} = distinct !{{{name}, !{{!"llvm.loop.unroll.disable"}}}}')
+        f.extend_line(latch, f", !llvm.loop {name}")
     f.start(after)
     return carries
 
@@ -50,14 +57,14 @@ def for_(
         return [f.let(f"add nsw i64 {carries[0]}, {op['step']}"), *results]
 
     return _loop(
-        f, [start, *initials], lambda c: f.let(f"icmp slt i64 {c[0]}, {f.names[stop]}"), body
+        f, op, [start, *initials], lambda c: f.let(f"icmp slt i64 {c[0]}, {f.names[stop]}"), body
     )[1:]
 
 
 def _while(f: Function, op: Op) -> list[str]:
     test, body = op.regions
     return _loop(
-        f, op.operands, lambda c: emit_block(f, test, c)[0], lambda c: emit_block(f, body, c)
+        f, op, op.operands, lambda c: emit_block(f, test, c)[0], lambda c: emit_block(f, body, c)
     )
 
 
