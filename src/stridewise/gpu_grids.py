@@ -15,13 +15,15 @@ from stridewise.backend import cuda
 from stridewise.errors import Error, UnsupportedError
 from stridewise.exclusion import exclusive
 from stridewise.index import Shape
-from stridewise.ir import I32, Block, NDArray, Rules, rewrite
+from stridewise.ir import I32, INDEX, Block, Builder, NDArray, Rules, Value, ops, rewrite
 from stridewise.ir.emulator import Span, emulate
 from stridewise.ir.ops import Kernel
 from stridewise.loops.gpu.tiles.ahead import read_ahead
+from stridewise.loops.gpu.tiles.layouts import log2
 from stridewise.loops.gpu.tiles.lowering import lower_block
 from stridewise.loops.gpu.tiles.placement import block_size
 from stridewise.loops.gpu.tiles.prepare import FOR_THREADS, alignments, rolling, with_divisors
+from stridewise.loops.grid_call import Address
 from stridewise.options import Options
 from stridewise.passes.accesses import Effects
 from stridewise.passes.canonicalize import CANONICALIZE
@@ -32,6 +34,8 @@ from stridewise.runtime import driver
 SHARED_MEMORY = {"sm_80": 163, "sm_87": 163, "sm_90": 227, "sm_100": 227, "sm_103": 227}
 LEAST_SHARED_MEMORY = 99
 MOST_FOR_RINGS = 96 << 10  # bytes, so that two blocks fit in a large multiprocessor
+# Every broadcast that a GPU might get, since the emulator checks those too.
+FOR_THE_EMULATOR = Options(target="emulator", warp_broadcast="always")
 
 
 def lower(function: Block, checks: Sequence[str], arch: str) -> Kernel:
@@ -67,7 +71,7 @@ class GpuKernel:
     """It is compiled once for each way in which its arrays are aligned."""
 
     def __init__(self, function: Block, name: str) -> None:
-        self.function, self._name, self.checks = function, name, Effects.of(function).checks
+        self.function, self.name, self.checks = function, name, Effects.of(function).checks
         self._alignments = alignments(function)
         self._variants: dict[tuple[object, ...], Variant] = {}
 
@@ -81,13 +85,32 @@ class GpuKernel:
                     )
                     self._variants[key] = Variant(*gpu.place_broadcasts(kernel, options))
             except UnsupportedError as error:
-                raise UnsupportedError(f"{self._name}: {error}") from None
+                raise UnsupportedError(f"{self.name}: {error}") from None
         return self._variants[key]
+
+    def of_buffers(self, words: Sequence[int | Address], count: int, *, is_idle: bool) -> GpuKernel:
+        """The kernel for these words, as a function of aligned addresses in bytes.
+
+        Of the `count` buffers, the last is for the status.
+        """
+        b = Builder([INDEX] * (count - bool(self.checks and not is_idle)))
+        numbers = _typed(self.function, [0 if isinstance(x, Address) else x for x in words])
+
+        def argument(word: int | Address, number: NDArray) -> Value:
+            if not isinstance(word, Address):
+                return b.constant(number, number.dtype)
+            places = b.constant(log2(cuda.ALIGNMENT))
+            lines = b(ops.shift_right_arithmetic, b.block.arguments[word.buffer], places)
+            return b(ops.multiply, lines, b.constant(cuda.ALIGNMENT // word.itemsize))
+
+        if not is_idle:
+            b.inline(self.function, list(map(argument, words, numbers)))
+        return GpuKernel(b.block, self.name)
 
     def check_grid(self, grid: Shape) -> None:
         if any(map(int.__gt__, grid, MOST_BLOCKS)):
             raise UnsupportedError(
-                f"{self._name}: a GPU's grid is at most {MOST_BLOCKS}, not {grid}"
+                f"{self.name}: a GPU's grid is at most {MOST_BLOCKS}, not {grid}"
             )
 
     def emulate(
@@ -97,8 +120,7 @@ class GpuKernel:
         memory: Sequence[Span],
         traffic: Counter[str] | None = None,
     ) -> None:
-        """With every broadcast that a GPU might get, since the emulator checks those too."""
-        kernel = self.variant(words, Options(target="emulator", warp_broadcast="always")).kernel
+        kernel = self.variant(words, FOR_THE_EMULATOR).kernel
         status = np.zeros(1, I32)
         words = [*words, *[status.ctypes.data] * bool(self.checks)]
         memory = [*memory, Span(status.ctypes.data, status.nbytes, True)]

@@ -18,9 +18,10 @@ from stridewise.exclusion import exclusive
 from stridewise.frontend.tile.values import fields_of, is_record, make_record
 from stridewise.index import Shape
 from stridewise.loops.grid_call import Address, lower_call
+from stridewise.options import Options
 from stridewise.passes.accesses import Effects
 from stridewise.runtime import bridge, cache
-from stridewise.tile import kernels
+from stridewise.tile import gpu_calls, kernels
 from stridewise.tile.buffers import AbstractArray
 
 __all__ = ["InputOutput", "OutputPlaceholder", "cutile_call"]
@@ -81,11 +82,13 @@ class _Buffers:
     def aliases(self) -> dict[int, int]:
         return {k: self.outputs.index(x) for k, x in enumerate(self.inputs) if x.writeable}
 
+    def addressed(self, words: list[Any]) -> list[Any]:
+        positions = {array: k for k, array in enumerate((*self.inputs, *self.outputs))}
+        return [Address(positions[x], x.dtype.itemsize) if x in positions else x for x in words]
+
 
 def _load_for_cpu(function: ir.Block, grid: Shape, words: list[Any], buffers: _Buffers) -> str:
     """Compile the call, and give the key that XLA finds it by."""
-    positions = {array: k for k, array in enumerate((*buffers.inputs, *buffers.outputs))}
-    words = [Address(positions[x], x.dtype.itemsize) if x in positions else x for x in words]
     sizes = tuple(math.prod(x.shape) * x.dtype.itemsize for x in buffers.outputs)
     layout, target = (grid, words, len(buffers.inputs), sizes), pipeline.host_target()
 
@@ -113,17 +116,35 @@ def cutile_call(grid: tuple[int, ...], kernel: kernels.kernel, args: Sequence[An
     arguments = [*map(buffers.abstract, args)] if isinstance(args, tuple | list) else args
     specialization, binding = kernels.require_kernel(kernel).specialize(arguments)
     binding.check_writes(specialization.written)
+    effects, options = Effects.of(specialization.function), Options.checked(True, "auto")
     buffers.outputs.append(_STATUS)
-    effects = Effects.of(specialization.function)
-    key = _load_for_cpu(specialization.function, extents, binding.words, buffers)
-    call = jax.ffi.ffi_call(
-        bridge.TARGET,
-        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in buffers.outputs],
-        input_output_aliases=buffers.aliases(),
-        has_side_effect=effects.prints,
-        vmap_method="sequential",
-    )
-    *results, status = call(*buffers.inputs.values(), **{bridge.KEY_ATTRIBUTE: key})
+    if effects.checks:
+        buffers.inputs[_STATUS] = np.zeros(_STATUS.shape, _STATUS.dtype)
+    words = buffers.addressed(binding.words)
+
+    def call(target: str, attributes: dict[str, Any], *arrays: Any) -> Any:
+        return jax.ffi.ffi_call(
+            target,
+            [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in buffers.outputs],
+            input_output_aliases=buffers.aliases(),
+            has_side_effect=effects.prints,
+            vmap_method="sequential",
+        )(*arrays, **attributes)
+
+    def on_cpu(*arrays: Any) -> Any:
+        key = _load_for_cpu(specialization.function, extents, words, buffers)
+        return call(bridge.TARGET, {bridge.KEY_ATTRIBUTE: key}, *arrays)
+
+    def on_gpu(*arrays: Any) -> Any:
+        tiles = [ir.Tile(x.shape, x.dtype) for x in (*buffers.inputs, *buffers.outputs)]
+        return call(
+            *gpu_calls.target_of(specialization.for_gpus, extents, words, tiles, options), *arrays
+        )
+
+    run: Any = on_gpu if options.is_gpu else on_cpu
+    if options.target == "auto" and jax.default_backend() == "gpu":
+        run = functools.partial(jax.lax.platform_dependent, cpu=on_cpu, cuda=on_gpu)
+    *results, status = run(*buffers.inputs.values())
     if effects.checks:  # an FFI call of ours cannot fail, so a failed assertion is raised after it
         fail = functools.partial(jax.debug.callback, functools.partial(_fail, effects.checks))
         jax.lax.cond(status[0] != 0, fail, lambda _: None, status[0])

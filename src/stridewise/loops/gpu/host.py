@@ -160,7 +160,10 @@ class _Trips:
 
         def swapped(state: Sequence[Value]) -> list[Value]:
             spares = dict(zip(self.swapped, state[self.size :], strict=True))
-            return [*(spares.get(k, state[k]) for k in range(self.size)), *(state[k] for k in spares)]
+            return [
+                *(spares.get(k, state[k]) for k in range(self.size)),
+                *(state[k] for k in spares),
+            ]
 
         def second(_: Value, *state: Value) -> list[Value]:
             advanced = self._advance(zero, swapped(state))

@@ -36,11 +36,11 @@ from stridewise.passes.halves import HALVES, convert_by_bits
 
 T = TypeVar("T")
 
-_RULES = Rules(CANONICALIZE, HALVES, BY_LIBRARY, ELEMENTARY)
-_RULES.by_kind[ops.convert].remove(convert_by_bits)
+THREAD_RULES = Rules(CANONICALIZE, HALVES, BY_LIBRARY, ELEMENTARY)
+THREAD_RULES.by_kind[ops.convert].remove(convert_by_bits)
 
 
-@_RULES.on(ops.convert)
+@THREAD_RULES.on(ops.convert)
 def convert_through_f32(b: Builder, op: Op) -> Value | None:
     """A GPU has instructions between the 16-bit floats and f32."""
     dtypes = {op.operands[0].dtype, op.result.dtype}
@@ -57,7 +57,7 @@ def split_constant(value: Value) -> tuple[Value, Value | None]:
     return value, None
 
 
-@_RULES.on(ops.add)
+@THREAD_RULES.on(ops.add)
 def add_constants_last(b: Builder, op: Op) -> Value | None:
     """(x + c) + y = (x + y) + c. A thread's indices then share x + y, and c joins the address."""
     (x, y), ((rest, term), (other, other_term)) = op.operands, map(split_constant, op.operands)
@@ -72,7 +72,7 @@ def add_constants_last(b: Builder, op: Op) -> Value | None:
     return other_term and b(ops.add, b(ops.add, x, other), other_term)
 
 
-@_RULES.on(ops.and_)
+@THREAD_RULES.on(ops.and_)
 def drop_true(b: Builder, op: Op) -> Value | None:
     """x and true = x."""
     for x, other in op.operands, op.operands[::-1]:
@@ -85,7 +85,7 @@ class Thread(Rewriter):
     """It can also go back to an enclosing block, to add ops before the loop being built."""
 
     def __init__(self, arguments: Iterable[Type], threads: int) -> None:
-        super().__init__(_RULES, Block(list(map(Value, arguments))))
+        super().__init__(THREAD_RULES, Block(list(map(Value, arguments))))
         self.thread_bits = log2(threads)
         self._scopes: dict[Block, Any] = {self.block: ChainMap()}
         self._known = self._scopes[self.block]
