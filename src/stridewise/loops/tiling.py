@@ -15,6 +15,9 @@ from stridewise.loops.terms import Array, Source
 
 ROW_UNIT = 64  # elements; a row is cut at multiples of this
 TASKS_A_THREAD = 8
+# Tiles for each thread, and the multiple of their halo that they must keep for that. With one tile
+# each, a thread that starts late or is interrupted holds up all the others.
+SHARES = (TASKS_A_THREAD, 48), (4, 12), (1, 8), (1, 2)
 
 
 def choose_tiles(sweep: Sweep, target: Target) -> None:
@@ -109,9 +112,9 @@ class _Tiler:
 
         if threads <= 1 or not ordered:
             return math.prod(map(self.count, range(len(self.tile))))
-        for wanted, slack in (TASKS_A_THREAD * threads, 48), (threads, 8), (threads, 2):
+        for each, slack in SHARES:
             for axis in range(ordered):
-                while tasks() < wanted and self.shrink(axis, slack):
+                while tasks() < each * threads and self.shrink(axis, slack):
                     pass
         if tasks() < TASKS_A_THREAD * threads:
             # With few tiles, a number that the threads divide matters more than a little overlap.
