@@ -19,7 +19,8 @@ Registers: TypeAlias = dict[int, Elements]
 class Collective:
     """Combines the elements of some tiles that have one layout."""
 
-    def __init__(self, b: Thread, combiner: Block, layout: Layout, tiles: Sequence[Held]) -> None:
+    def __init__(self, b: Thread, combiner: Block, captures: dict[Value, Value], layout: Layout, tiles: Sequence[Held]) -> None:
+        self.captures = captures
         self.b, self.combiner, self.layout = b, combiner, layout
         self.elements: Registers = {key: [tile(key) for tile in tiles] for key in layout.all_keys()}
         self.commutes = commutative_kind(combiner) or any(
@@ -29,7 +30,7 @@ class Collective:
         )
 
     def _combine(self, earlier: Elements, later: Elements) -> Elements:
-        return self.b.inline(self.combiner, [*earlier, *later])
+        return self.b.inline(self.combiner, [*earlier, *later], dict(self.captures))
 
     def _select(self, condition: Value, these: Elements, those: Elements) -> Elements:
         return [self.b(ops.select, condition, *pair) for pair in zip(these, those, strict=True)]

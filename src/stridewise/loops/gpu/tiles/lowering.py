@@ -206,7 +206,8 @@ class _Lowering:
     def _collective(self, op: Op) -> None:
         tiles = op.operands[: len(op.results)]
         home = self.placement.home(*tiles)
-        collective = Collective(self.b, op.regions[0], home, [self.held(x, home) for x in tiles])
+        captures = {x: self.scalar(x) for x in op.regions[0].captures()}
+        collective = Collective(self.b, op.regions[0], captures, home, [self.held(x, home) for x in tiles])
         if op.kind is ops.scan:
             registers = collective.scan(axis_mask(tiles[0].shape, op["axis"]))
         else:
