@@ -30,7 +30,7 @@ def test_an_error_shows_each_call_with_its_line():
 
     first, second = (function.__code__.co_firstlineno + 1 for function in (kernel, lopsided))
     assert message_of(kernel, ct.TileTypeError).splitlines() == [
-        "Dimension #0 of shape (3,) is not a power of two",
+        "A tile cannot have the shape (3,): 3 is not a power of two",
         f'  "{__file__}", line {first}, in kernel:',
         "    lopsided(3)",
         "    ^^^^^^^^^^^",
@@ -99,7 +99,6 @@ def test_a_kernel_needs_its_source():
         "ct.Array.from_foreign(n, (1,), (1,))",
         "ct.add(x, x, rounding_mode=RM.RZ)",
         "ct.sum(x, rounding_mode=RM.RP)",
-        "ct.printf('%a', x)",
     ],
 )
 def test_what_needs_the_hardware_is_refused(lines):

@@ -242,7 +242,8 @@ def test_an_unchanged_script_runs_with_its_own_options(tmp_path):
     assert done.returncode == 1
     assert done.stdout == "__main__ ['-o', '--help'] [0 1] stridewise.tile.jax\n"
     assert done.stderr.splitlines()[:2] == [
-        "stridewise: error: TileTypeError: Dimension #0 of shape (3,) is not a power of two",
+        "stridewise: error: TileTypeError: "
+        "A tile cannot have the shape (3,): 3 is not a power of two",
         f'  "{script}", line 10, in fill:',
     ]
     assert f'launched from "{script}", line 15' in done.stderr

@@ -96,7 +96,7 @@ class kernel:
         return found, binding
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("Tile kernels cannot be called directly: use ct.launch()")
+        raise TypeError("A kernel cannot be called directly: use ct.launch()")
 
 
 def full_grid(grid: Any) -> Shape:
@@ -104,7 +104,7 @@ def full_grid(grid: Any) -> Shape:
     if not isinstance(grid, tuple):
         raise TypeError(f"Grid must be a tuple, not {type(grid).__name__}")
     if len(grid) > 3:
-        raise ValueError(f"Grid dimensions must be at most 3, not {len(grid)}")
+        raise ValueError(f"Grid {grid} has more than 3 dimensions")
     try:
         x, y, z = (*map(operator.index, grid), 1, 1, 1)[:3]
     except TypeError:

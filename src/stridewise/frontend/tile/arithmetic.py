@@ -244,7 +244,7 @@ def _bitwise(name: str, python: Callable[..., Any], kind: OpKind) -> Callable[..
         if is_loose(x) and is_loose(y):
             return _fold(python, x, y)
         if dtype_of(x).is_float or dtype_of(y).is_float:
-            raise TileTypeError("Bitwise operations require integers or booleans, not floats")
+            raise TileTypeError("Only integers or booleans have bitwise operations: use bitcast()")
         if isinstance(x, Tile) and isinstance(y, Tile) and x.dtype is not y.dtype:
             raise TileTypeError(
                 f"Bitwise operands must have one dtype, not {x.dtype} and {y.dtype}"
@@ -268,7 +268,7 @@ def _shift(python: Callable[..., Any], signed: OpKind, unsigned: OpKind, x: Any,
         raise TileTypeError(f"Shifts require integers, not {describe(x)} and {describe(y)}")
     a, b = unify(x, y, dtype=_numeric(x, y))
     if b.literal is not None and a.literal is not None and not 0 <= plain(b) < a.dtype.bitwidth:
-        raise TileValueError(f"Shift count {plain(b)} is out of range of {a.dtype}")
+        raise TileValueError(f"A constant {a.dtype} cannot be shifted by {plain(b)} bits")
     return apply(signed if a.dtype.is_signed else unsigned, a, b)
 
 
@@ -285,7 +285,7 @@ def bitwise_rshift(x: Any, y: Any, /) -> Any:
 def bitwise_not(x: Any, /) -> Any:
     """~x. On booleans it is the logical negation."""
     if dtype_of(x).is_float:
-        raise TileTypeError(f"Bitwise operations require integers or booleans, not {describe(x)}")
+        raise TileTypeError(f"Only integers or booleans can be inverted, not {describe(x)}")
     if isinstance(x, int):
         return not x if isinstance(x, bool) else ~x
     return apply(ops.not_, x)

@@ -118,7 +118,7 @@ def convert(value: Any, dtype: DType) -> Tile:
 
 def check_range(value: Any, dtype: DType) -> None:
     if type(value) is int and not dtype.is_float and not dtypes.fits(value, dtype):
-        raise TileValueError(f"Integer constant {value} is out of range of {dtype}")
+        raise TileValueError(f"The literal {value} is out of range of {dtype}: cast it to wrap it")
 
 
 def common_dtype(*operands: Any) -> DType:
@@ -137,7 +137,7 @@ def common_shape(*shapes: Shape) -> Shape:
         return bounded(np.broadcast_shapes(*shapes))
     except ValueError:
         listed = " and ".join(map(str, shapes))
-        raise TileTypeError(f"Shapes are not broadcastable: {listed}") from None
+        raise TileTypeError(f"The shapes {listed} are not broadcastable") from None
 
 
 def bounded(shape: Shape) -> Shape:
@@ -152,7 +152,9 @@ def broadcast(tile: Tile, shape: Shape) -> Tile:
     axes = range(len(shape) - tile.ndim, len(shape))
     pairs = zip(tile.shape, axes, strict=True)
     if tile.ndim > len(shape) or any(extent not in (1, shape[axis]) for extent, axis in pairs):
-        raise TileTypeError(f"Shape {tile.shape} is not broadcastable to {shape}")
+        raise TileTypeError(
+            f"The shape must be {shape}, and {tile.shape} is not broadcastable to that"
+        )
     return Tile.of(current().broadcast(tile.value, bounded(shape), axes), tile.dtype)
 
 

@@ -9,7 +9,7 @@ from stridewise import ir
 from stridewise.frontend.tile import dtypes, strings
 from stridewise.frontend.tile.conversions import as_tile, convert
 from stridewise.frontend.tile.emitter import current
-from stridewise.frontend.tile.errors import TileTypeError, TileUnsupportedFeatureError
+from stridewise.frontend.tile.errors import TileTypeError
 from stridewise.frontend.tile.values import Tile, describe, expect
 from stridewise.ir import ops
 
@@ -37,8 +37,6 @@ class _Printer:
         letter = letter or ("f" if tile.dtype.is_float else "d")
         if (letter in "eEfFgGaA") != tile.dtype.is_float:
             raise TileTypeError(f"The format %{letter} is incompatible with {describe(tile)}")
-        if letter in "aA":
-            raise TileUnsupportedFeatureError(f"The format %{letter} is not supported")
         if tile.dtype.is_float:
             tile = convert(tile, dtypes.float64)
         elif unsigned or letter in "uoxX":
@@ -88,7 +86,7 @@ def printf(format: Any, *args: Any) -> None:
         if letter == "%":
             printer.text("%")
         elif not letter or letter not in "diuoxXeEfFgGaA":
-            raise TileTypeError(f"Specifier %{letter} in {format!r} is not supported")
+            raise TileTypeError(f"The format {format!r} holds %{letter}, which is not supported")
         elif not tiles:
             raise TileTypeError(f"Not enough arguments for the format {format!r}")
         else:

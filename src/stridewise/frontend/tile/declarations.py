@@ -112,7 +112,7 @@ class ByTarget(Generic[T]):
     def __init__(self, *, default: T | None = None, **value_by_target: T) -> None:
         for target in value_by_target:
             if not re.fullmatch(r"sm_\d+[a-z]?", target):
-                raise ValueError(f"Invalid GPU architecture name {target!r}: expected sm_<number>")
+                raise ValueError(f"ByTarget takes names like sm_100, not {target!r}")
         self.values = (default, *value_by_target.values())
 
 

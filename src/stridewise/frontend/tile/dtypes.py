@@ -129,7 +129,7 @@ def default_dtype(number: float) -> DType:
     for dtype in int32, int64, uint64:
         if fits(number, dtype):
             return dtype
-    raise TileValueError(f"Constant {number} is out of range of any integer dtype")
+    raise TileValueError(f"The literal {number} is out of range of every integer dtype")
 
 
 def promote(a: DType, b: DType) -> DType:
@@ -147,5 +147,5 @@ def promote(a: DType, b: DType) -> DType:
     else:
         return a if a.bitwidth > b.bitwidth else b
     raise TileTypeError(
-        f"Implicit promotion of {a} and {b} is not supported: {problem}. Cast one with astype()"
+        f"There is no implicit promotion of {a} and {b}: {problem}. Cast one with astype()"
     )

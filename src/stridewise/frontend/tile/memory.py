@@ -51,7 +51,7 @@ _PADDINGS = {
 
 def _of_grid(kind: OpKind, axis: Any) -> Tile:
     if (axis := constant_integer(axis, "the axis")) not in (0, 1, 2):
-        raise TileTypeError(f"Axis must be 0, 1, or 2, not {axis}")
+        raise TileTypeError(f"The grid has the axes 0, 1 and 2, but no axis {axis}")
     return Tile.of(current()(kind, axis=axis))
 
 
@@ -67,7 +67,7 @@ def num_blocks(axis: Any) -> Tile:
 
 def check_hints(latency: Any = None, allow_tma: Any = None) -> None:
     if latency is not None and not 1 <= constant_integer(latency, "latency") <= 10:
-        raise TileValueError(f"Latency must be between 1 and 10, not {latency}")
+        raise TileValueError(f"The hint latency={latency} must be between 1 and 10")
     if allow_tma is not None:
         expect(allow_tma, bool, "allow_tma")
 
@@ -123,7 +123,7 @@ def tiling_of(array: Any, shape: Any, order: Any = "C") -> Tiling:
 
 def tile_index(array: Array, index: Any) -> list[Tile]:
     if len(index := as_tuple(index)) != array.ndim:
-        raise TileTypeError(f"Index size {len(index)} does not match the array rank {array.ndim}")
+        raise TileTypeError(f"An index of size {len(index)} does not match {describe(array)}")
     return [integer_scalar(member, "a tile index") for member in index]
 
 

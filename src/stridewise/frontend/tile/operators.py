@@ -190,7 +190,7 @@ def binary(kind: type, x: Any, y: Any) -> Any:
         return function(x, y)
     if (result := _on_objects(kind, name, x, y)) is NotImplemented:
         raise TileTypeError(
-            f"Unsupported operand types for {name}: {describe(x)} and {describe(y)}"
+            f"Unsupported operand types: `{name}` cannot take {describe(x)} and {describe(y)}"
         )
     return result
 
@@ -211,7 +211,9 @@ def subscript(value: Any, key: Any, /) -> Any:
             return value[start:stop:step]
         case tuple():
             if not -len(value) <= (index := constant_integer(key, "a tuple's index")) < len(value):
-                raise TileTypeError(f"Index {index} is out of range for a tuple of {len(value)}")
+                raise TileTypeError(
+                    f"In a tuple of {len(value)}, the index {index} is out of range"
+                )
             return value[index]
         case dict():
             if expect(key, str, "a key") not in value:

@@ -327,7 +327,7 @@ def mma(x: Any, y: Any, /, acc: Any, *, use_fast_acc: Any = False) -> Tile:
     if acc.shape != (shape := _product_shape(x, y)):
         raise TileTypeError(f"Expected acc to have the shape {shape}, not {acc.shape}")
     if x.dtype is not y.dtype and {x.dtype, y.dtype} != {dtypes.int8, dtypes.uint8}:
-        raise TileTypeError(f"x and y must have the same dtype, not {x.dtype} and {y.dtype}")
+        raise TileTypeError(f"The factors must have the same dtype, not {x.dtype} and {y.dtype}")
     if acc.dtype not in (allowed := _accumulators(x.dtype)):
         listed = " or ".join(map(str, allowed))
         raise TileTypeError(f"Unsupported acc dtype {acc.dtype}: {x.dtype} accumulates in {listed}")

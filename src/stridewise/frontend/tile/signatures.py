@@ -151,7 +151,7 @@ def translate(kernel: types.FunctionType, parameters: Sequence[Parameter]) -> Tr
     except TileError as error:
         failure = error.with_traceback(None)  # our own frames say nothing about the kernel
     except RecursionError:
-        failure = TileRecursionError("Maximum recursion depth reached while inlining a call")
+        failure = TileRecursionError("Inlining has passed the maximum recursion depth")
     except Exception as error:
         failure = TileInternalError(f"Stridewise failed here: {type(error).__name__}: {error}")
         failure.__cause__ = error

@@ -43,7 +43,7 @@ class Interpreter(Evaluator):
             return _Manager(Function.of(vars(function.host)["__wrapped__"]), arguments, keywords)
         if len(self.frames) >= MOST_NESTED_CALLS:
             raise TileRecursionError(
-                f"Maximum recursion depth ({MOST_NESTED_CALLS}) reached while inlining a call: "
+                f"Calls are nested {MOST_NESTED_CALLS} deep, which is the maximum recursion depth: "
                 "recursion must end on a constant condition"
             )
         bound = bind(function.name, function.signature, arguments, keywords)

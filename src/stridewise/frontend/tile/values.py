@@ -386,10 +386,10 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 
 def tile_shape(value: Any) -> Shape:
     shape = constant_integers(value, "a shape")
-    for axis, extent in enumerate(shape):
+    for extent in shape:
         if extent <= 0 or extent & (extent - 1):
             problem = "a power of two" if extent > 0 else "positive"
-            raise TileTypeError(f"Dimension #{axis} of shape {shape} is not {problem}")
+            raise TileTypeError(f"A tile cannot have the shape {shape}: {extent} is not {problem}")
     return shape
 
 
@@ -397,5 +397,5 @@ def axis_of(value: Any, rank: int) -> int:
     """An axis, which may be counted from the end."""
     axis = constant_integer(value, "an axis")
     if not -rank <= axis < rank:
-        raise TileTypeError(f"Axis {axis} is out of range for rank {rank}")
+        raise TileTypeError(f"With {rank} axes, the axis {axis} is out of range")
     return axis % rank

@@ -46,7 +46,7 @@ def slice_array(array: Array, /, axis: Any, start: Any, stop: Any) -> Array:
     if any(is_constant(bound) and plain(bound) < 0 for bound in (start, stop)):
         raise TileTypeError("The start and the stop of a slice must be non-negative")
     if is_constant((start, stop)) and plain(stop) < plain(start):
-        raise TileTypeError("The stop of a slice must be greater than or equal to its start")
+        raise TileTypeError("A slice cannot stop before its start")
     extent = array.bounds[axis]
     first = minimum(maximum(start, 0), extent)
     inside = minimum(maximum(stop, first), extent) - first

@@ -172,8 +172,16 @@ def _atomic(tensor: _Tensor, _: None, mask: Any, *rest: Any, op: str, **__: Any)
 
 
 def _print(*values: Any, format: str) -> list[Any]:
-    format = re.sub(r"(%%)|(%[-+ #.\d]*)ll", r"\1\2", format)  # Python knows no lengths
-    sys.stdout.write(format % tuple(x.item() for x in values))
+    numbers = (x.item() for x in values)
+
+    def convert(match: re.Match[str]) -> str:
+        flags, letter = match.groups()
+        if letter not in "aA":
+            return letter if letter == "%" else f"%{flags}{letter}" % next(numbers)
+        text = re.sub(r"\.?0*p", "p", float.hex(next(numbers)))  # Python's `%` lacks this one
+        return text.upper() if letter == "A" else text
+
+    sys.stdout.write(re.sub(r"%([-+ #.\d]*)(?:ll)?(.)", convert, format))
     return []
 
 
