@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 
 import numpy as np
@@ -123,6 +124,18 @@ def test_helpers_closures_and_dataclasses_are_pythons():
         ct.store(out, ct.bid(0), helped(ct.bid(0)))
 
     check(kernel, (), np.int32([helped(n) for n in range(8)]), blocks=8)
+
+
+def test_a_wrapper_around_a_tile_function_is_not_skipped():
+    @ct.function
+    def one():
+        return 1
+
+    @functools.wraps(one)
+    def two():
+        return one() + 1
+
+    check(ct.kernel(lambda out: ct.store(out, 0, two())), (), np.int32([2]))
 
 
 def test_a_context_is_left_on_every_path():

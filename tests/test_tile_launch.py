@@ -143,6 +143,28 @@ def test_what_a_kernel_is_specialized_to():
     assert is_new([a], a, 1, 1)
 
 
+def test_a_file_that_is_written_again_gives_new_kernels(tmp_path):
+    def generated(name):
+        source = f"def kernel(x):\n    ct.store(x, 0, ct.{name}(ct.load(x, 0, 4)))\n"
+        (path := tmp_path / "generated.py").write_text(source)
+        return ct.kernel(runpy.run_path(str(path), {"ct": ct})["kernel"])
+
+    assert "sqrt" in ct.code_structured(first := generated("sqrt"), (np.zeros(4),))
+    assert "negate" in ct.code_structured(generated("negative"), (np.zeros(4),))
+    assert "sqrt" in ct.code_structured(first, (np.zeros(4, np.float32),))
+
+
+def test_extents_beyond_32_bits():
+    @ct.kernel
+    def kernel(x: ct.IndexedWithInt64, out):
+        ct.store(out, 0, ct.gather(x, x.shape[0] - 2 + ct.arange(4, dtype=ct.int64)))
+
+    ct.launch(
+        None, (1,), kernel, (np.broadcast_to(np.int8(7), 1 << 33), out := np.ones(4, np.int8))
+    )
+    assert out.tolist() == [7, 7, 0, 0]
+
+
 def test_empty_arrays_and_grids():
     empty, ones = np.zeros(0, np.float32), np.ones(4, np.float32)
     ct.launch(None, (2,), add, (ones, ones, empty))

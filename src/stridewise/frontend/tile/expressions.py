@@ -280,7 +280,7 @@ class Evaluator(abc.ABC):
             return self.call(callee.func, [*lift(callee.args), *arguments], preset | keywords)
         if callee is getattr and len(arguments) == 2:
             return self.attribute(arguments[0], values.expect(arguments[1], str, "the name"))
-        if hasattr(callee, "callable_in_kernels"):
+        if is_ours(callee) and hasattr(callee, "callable_in_kernels"):
             if not callee.callable_in_kernels:
                 raise TileTypeError(f"{callee.__name__}() is not supported in a kernel: tile=False")
             return self.call(callee.__wrapped__, arguments, keywords)

@@ -9,6 +9,7 @@ import functools
 import inspect
 import linecache
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -22,6 +23,8 @@ from stridewise.frontend.tile.errors import (
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 _SCOPES = (ast.FunctionDef, ast.Lambda, ast.GeneratorExp, ast.ListComp, ast.SetComp, ast.DictComp)
+# Code that generates kernels may write a file again. Its old functions stay as they were.
+_FOUND: weakref.WeakKeyDictionary[types.FunctionType, Definition] = weakref.WeakKeyDictionary()
 
 
 def is_ours(thing: Any) -> bool:
@@ -87,6 +90,20 @@ def _is_source_of(node: Definition, code: types.CodeType) -> bool:
     )
 
 
+def _find_definition(function: types.FunctionType) -> Definition:
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    with contextlib.suppress(SyntaxError):
+        for node in reversed(_definitions(source)):
+            if _is_source_of(node, code):
+                return node
+    raise TileSyntaxError(
+        f"Cannot find the source of {function.__qualname__} in {code.co_filename}: "
+        "kernels and their helpers must be plain functions defined in a file"
+    )
+
+
 @dataclass(eq=False)
 class Function:
     """A function to inline. One that is defined in a kernel has the frame that `encloses` it."""
@@ -98,18 +115,9 @@ class Function:
 
     @classmethod
     def of(cls, function: types.FunctionType) -> Function:
-        code = function.__code__
-        source = "".join(linecache.getlines(code.co_filename, function.__globals__))
-        try:
-            found = [node for node in _definitions(source) if _is_source_of(node, code)]
-        except SyntaxError:
-            found = []
-        if not found:
-            raise TileSyntaxError(
-                f"Cannot find the source of {function.__qualname__} in {code.co_filename}: "
-                "kernels and their helpers must be plain functions defined in a file"
-            )
-        return cls(found[-1], inspect.signature(function, follow_wrapped=False), function)
+        if function not in _FOUND:
+            _FOUND[function] = _find_definition(function)
+        return cls(_FOUND[function], inspect.signature(function, follow_wrapped=False), function)
 
     @classmethod
     def nested(cls, node: Definition, frame: Frame, evaluate: Callable[..., Any]) -> Function:
