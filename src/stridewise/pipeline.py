@@ -17,7 +17,7 @@ from stridewise.passes.contract import RECIPROCALS, contract
 from stridewise.passes.counted_loops import COUNT_LOOPS
 from stridewise.passes.decompose import DECOMPOSE
 from stridewise.passes.elementary import ELEMENTARY
-from stridewise.passes.halves import HALVES
+from stridewise.passes.halves import HALVES, NATIVE_F16
 from stridewise.runtime import cache, machine
 
 Trace: TypeAlias = Callable[[str, Block], Block]  # sees the IR after each pass, and hands it on
@@ -70,7 +70,8 @@ def finish(made: Nests, target: Target, trace: Trace = _untraced) -> str:
         for x in op.results
     )
     if halves or any(op.kind in ELEMENTARY.by_kind for op in body.walk()):
-        body = trace("expand", rewrite(body, Rules(CANONICALIZE, HALVES, ELEMENTARY)))
+        rules = Rules(CANONICALIZE, NATIVE_F16 if target.converts_f16 else HALVES, ELEMENTARY)
+        body = trace("expand", rewrite(body, rules))
     return to_llvm(dataclasses.replace(made, function=body), target)
 
 
@@ -83,6 +84,7 @@ def host_target() -> Target:
     sizes, default = machine.cache_sizes(), Target()
     return Target(
         vector_bytes=machine.host().vector_bytes,
+        converts_f16=machine.host().converts_f16,
         threads=machine.cores(),
         cache=sizes.get(2, default.cache),
         shared_cache=sizes.get(3, default.shared_cache),

@@ -10,17 +10,14 @@ from stridewise.backend.llvm.writer import (
     Emission,
     Function,
     Module,
-    lanes_type,
     memory_type,
     type_of,
 )
-from stridewise.ir import BF16, F16, Op, OpKind, Tile, ops
+from stridewise.ir import Op, OpKind, Tile, ops
 from stridewise.ir.ops import Kernel
 
 ENTRY = "kernel"
 ALIGNMENT = 16  # XLA's buffers have at least this
-
-_HALVES = {F16: "half", BF16: "bfloat"}
 
 
 def to_llvm(kernel: Kernel, written: int = 0) -> str:
@@ -62,22 +59,6 @@ def _barrier(f: Function, _: Op) -> None:
     f.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
 
 
-def _convert(f: Function, op: Op) -> str | list[str] | None:
-    """A GPU converts between f32 and the 16-bit floats, which are otherwise held as their bits."""
-    (x,), new = op.operands, op.result
-    if x.dtype in _HALVES:
-        half = lanes_type(_HALVES[x.dtype], x.tile)
-        return f.let(
-            f"fpext {half} {f.let(f'bitcast {f.typed(x)} to {half}')} to {type_of(new.type)}"
-        )
-    if new.dtype in _HALVES:
-        half = lanes_type(_HALVES[new.dtype], x.tile)
-        return f.let(
-            f"bitcast {half} {f.let(f'fptrunc {f.typed(x)} to {half}')} to {type_of(new.type)}"
-        )
-    return control.SHARED[ops.convert](f, op)
-
-
 def _print(f: Function, op: Op) -> None:
     """`vprintf` takes its arguments in a record. All of ours have 8 bytes."""
     f.module.add("declare i32 @vprintf(ptr, ptr)")
@@ -91,7 +72,6 @@ def _print(f: Function, op: Op) -> None:
 EMISSIONS: dict[OpKind, Emission] = {
     **control.SHARED,
     **ptx.EMISSIONS,
-    ops.convert: _convert,
     ops.greater_number: arithmetic.instruction("llvm.maximumnum", ""),
     ops.lesser_number: arithmetic.instruction("llvm.minimumnum", ""),
     ops.print_: _print,

@@ -7,12 +7,14 @@ from collections.abc import Callable
 
 from stridewise import index as ix
 from stridewise.index import Expr, Shape
-from stridewise.ir import I64, Op, OpKind, ops
+from stridewise.ir import BOOL, I64, Op, OpKind, ops
 from stridewise.loops import terms
 from stridewise.loops.graph import Graph
 from stridewise.loops.plan import Routine, Stage, Store, spans_of
 from stridewise.loops.terms import Array, Load, Outside, Slot, Term
 from stridewise.passes.accesses import Effects, view_of
+
+LEAST_TURNED = 8  # elements along each of the two axes
 
 
 def _place(graph: Graph, op: Op) -> tuple[Expr, Expr]:
@@ -87,11 +89,28 @@ def _scan(graph: Graph, op: Op, _: Effects) -> None:
     graph.effects.append(Routine(op.kind, attributes, inputs, outputs))
 
 
+def _transpose(graph: Graph, op: Op, _: Effects) -> None:
+    """Rows that become columns are turned in registers, where there are enough of both."""
+    (x,), order = op.operands, op["order"]
+    old, new = (
+        max((k for k, n in enumerate(tile.shape) if n > 1), default=0) for tile in (x, op.result)
+    )
+    names = {ix.axis_name(old), ix.axis_name(order[new])}
+    is_square = min(x.shape[old], op.result.shape[new]) >= LEAST_TURNED
+    if len(names) == 2 and is_square and names <= graph.term(x).names and x.dtype != BOOL:
+        attributes = {"shape": x.shape, "order": order, "axes": (order[new], old)}
+        inputs = [graph.array(graph.term(x), x.shape)]
+        graph.effects.append(Routine(op.kind, attributes, inputs, graph.bind(op.results)))
+    else:
+        graph.define_pointwise(op)
+
+
 DEFINITIONS: dict[OpKind, Callable[[Graph, Op, Effects], None]] = {
     ops.load_at: _load,
     ops.store_at: _store,
     ops.atomic: _atomic,
     ops.scan: _scan,
+    ops.transpose: _transpose,
     **dict.fromkeys((ops.mma, ops.fence, ops.print_), _routine),
     # Effects keep the program's order, which is one that the tokens allow.
     **dict.fromkeys((ops.token, ops.join, ops.tensor_view), lambda *_: None),

@@ -41,14 +41,15 @@ def plan_block(function: Block, target: Target) -> Plan:
     """For one block of a tile kernel, which has one thread and stays in its cache."""
     never = 1 << 62
     target = dataclasses.replace(target, threads=1, blocking_from=never, streaming_from=never)
-    plan, _ = _Planner(function, target, exact_bits=32).block(function, None, function.arguments)
+    plan, _ = _Planner(function, target, in_a_block=True).block(function, None, function.arguments)
     find_reuses(plan, {})
     return plan
 
 
 class _Planner:
-    def __init__(self, function: Block, target: Target, exact_bits: int = 0) -> None:
-        self.recovery, self.target = Recovery(function, exact_bits=exact_bits), target
+    def __init__(self, function: Block, target: Target, *, in_a_block: bool = False) -> None:
+        self.recovery = Recovery(function, exact_bits=32 * in_a_block)
+        self.target, self.in_a_block = target, in_a_block
         self.effects = Effects.of(function)
         self.counters = (f"t{number}" for number in itertools.count())
 
@@ -108,7 +109,7 @@ class _Planner:
         )
 
     def _define(self, graph: Graph, op: Op) -> None:
-        if op.kind in effects.DEFINITIONS:
+        if self.in_a_block and op.kind in effects.DEFINITIONS:
             effects.DEFINITIONS[op.kind](graph, op, self.effects)
         elif op.pure and not any(result.tile.size for result in op.results):
             graph.values.update((result, terms.constant(0, result.dtype)) for result in op.results)

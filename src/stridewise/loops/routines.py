@@ -1,7 +1,8 @@
-"""Loops for the ops that are not a function of each position: `mma`, `scan` and atomics."""
+"""Loops for the ops that are not a function of each position: `mma`, `scan`, atomics and turns."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,9 @@ from stridewise.loops.plan import Routine
 from stridewise.loops.target import Target
 
 ROWS_OF_TOTALS = 6  # of two vectors each, for 16 registers of 32 bytes
+LEAST_ROWS = (
+    4  # that keep the multipliers busy. What is left of a power of two is a multiple of it.
+)
 
 
 class RoutineEmitter:
@@ -28,6 +32,8 @@ class RoutineEmitter:
             self._mma(routine, *inputs, *outputs)
         elif routine.kind is ops.scan:
             self._scan(routine, inputs, outputs)
+        elif routine.kind is ops.transpose:
+            self._transpose(routine, *inputs, *outputs)
         elif routine.kind is ops.atomic:
             self.atomics.emit(routine, inputs, outputs)
         else:
@@ -45,8 +51,9 @@ class RoutineEmitter:
         """A block of totals stays in registers while all of its products are added."""
         b, frame, result = self.b, self.frame, routine.writes[0]
         (rows, depth), columns = routine.inputs[0].shape[-2:], result.shape[-1]
-        width = min(columns & -columns, 2 * self.target.vector_bytes // result.dtype.itemsize)
         height = ROWS_OF_TOTALS * max(1, self.target.vector_bytes // 32)
+        vectors = 2 if rows >= LEAST_ROWS else 2 * LEAST_ROWS // rows
+        width = min(columns & -columns, vectors * self.target.vector_bytes // result.dtype.itemsize)
 
         def added(factor: Value, vector: Value, before: Value) -> Value:
             factor = b.splat(factor, vector.shape)
@@ -69,15 +76,47 @@ class RoutineEmitter:
                 self._store(out, row * columns + column, value)
 
         whole = rows - rows % height
+        if whole and 0 < rows - whole < LEAST_ROWS:
+            whole -= height
+        parts = [(0, whole, height), (whole, rows, min(rows, LEAST_ROWS))]
         with (
             frame.loop(ix.ZERO, ix.const(result.size // (rows * columns))) as batch,
             frame.loop(ix.ZERO, ix.const(columns), width) as column,
         ):
-            if whole:
-                with frame.loop(ix.ZERO, ix.const(whole), height) as first:
-                    block(batch, first, height, column)
-            if whole < rows:
-                block(batch, ix.const(whole), rows - whole, column)
+            for start, stop, count in (part for part in parts if part[0] < part[1]):
+                with frame.loop(ix.const(start), ix.const(stop), count) as first:
+                    block(batch, first, count, column)
+
+    def _transpose(self, routine: Routine, source: Value, out: Value) -> None:
+        """Square by square. Each round swaps the two off-diagonal parts of ever smaller squares."""
+        b, shape, order = self.b, routine.attributes["shape"], routine.attributes["order"]
+        down, across = routine.attributes["axes"]
+        most = self.target.vector_bytes // max(4, out.dtype.itemsize)
+        side = min(most, *(shape[axis] & -shape[axis] for axis in (down, across)))
+        steps = (
+            ix.row_major(shape),
+            dict(zip(order, ix.row_major(routine.writes[0].shape), strict=True)),
+        )
+        with contextlib.ExitStack() as loops:
+            corner = [
+                loops.enter_context(
+                    self.frame.loop(ix.ZERO, ix.const(n), side if k in (down, across) else 1)
+                )
+                for k, n in enumerate(shape)
+            ]
+            old, new = (ix.total((i, step[k]) for k, i in enumerate(corner)) for step in steps)
+            rows = [self._load(source, old + k * steps[0][down], side) for k in range(side)]
+            for bit in (side >> shift for shift in range(1, side.bit_length())):
+                picks = [
+                    tuple((side + k - bit if k & bit else k) + shift for k in range(side))
+                    for shift in (0, bit)
+                ]
+                rows = [
+                    b(ops.shuffle, rows[k & ~bit], rows[k | bit], lanes=picks[bool(k & bit)])
+                    for k in range(side)
+                ]
+            for k, row in enumerate(rows):
+                self._store(out, new + k * steps[1][across], row)
 
     def _scan(self, routine: Routine, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         """A vector holds several steps of a short row, or part of one step of a long one."""

@@ -19,7 +19,7 @@ from stridewise.loops.terms import FOLD_VARIABLE, Fold, Load, Outside, Term
 
 @dataclass
 class Assumptions:
-    """What atoms come to, if no bound is negative. Each bound is affine within the box."""
+    """What atoms come to, if no bound is negative."""
 
     box: Box
     places: Sequence[Index]  # the address and the guard of each access to outside memory
@@ -76,7 +76,7 @@ class Assumptions:
         """Assume the bounds among the guards."""
         known = {}
         for fact in (fact for _, guard in self.places for fact in ix.conjuncts(self(guard))):
-            if (bound := ix.bound_in(fact)) and self._is_affine(bound):
+            if (bound := ix.bound_in(fact)) and self._is_affine(self._least(bound)):
                 atom, sign = fact.terms[0]
                 known[atom] = ix.const(sign > 0)
                 self.bounds.append(bound)
@@ -93,7 +93,18 @@ class Assumptions:
     def _moves(self, x: Expr) -> bool:
         return not x.names.isdisjoint(self.box)
 
+    def _least(self, x: Expr) -> Expr:
+        """With each term that is a pattern of the place alone, such as `i // 2`, at its least."""
+
+        def is_pattern(atom: ix.Atom) -> bool:
+            looks_up = any(isinstance(inner, ix.Lookup) for inner in ix.atoms_in([atom.expr]))
+            return not (isinstance(atom, ix.Var) or looks_up) and atom.names <= self.box.keys()
+
+        patterns = ix.total((atom.expr, scale) for atom, scale in x.terms if is_pattern(atom))
+        return x - patterns + patterns.lo
+
     def _at_worst(self, bound: Expr) -> Expr:
+        bound = self._least(bound)
         ends = {n: s[0] if (ix.slope(bound, n) or 0) > 0 else s[-1] for n, s in self.box.items()}
         return ix.nonnegative(ix.substitute(bound, {n: ix.const(end) for n, end in ends.items()}))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Target:
     vector_bytes: int = 32
+    converts_f16: bool = False  # to and from f32, in one instruction
     threads: int = 1
     gpu: bool = False  # then a sweep is a kernel, in which each thread has a point of its domain
     cache: int = 512 << 10  # bytes that a core has to itself

@@ -26,9 +26,11 @@ from stridewise.ir import (
     remove_dead,
 )
 from stridewise.passes.canonicalize import CANONICALIZE
+from stridewise.passes.combiners import reduced_by
 
 BY_ELEMENT = Rules()
 
+MOST_DOTTED = 2  # columns
 _WRITES = (ops.store_tile, ops.store_at, ops.atomic)
 _READS = (ops.load_tile, ops.load_at)
 _STATUS = -1  # stands among the arrays' numbers for the word that a failed check is noted in
@@ -96,17 +98,21 @@ def fastest_axis(function: Block) -> int:
     return 0
 
 
-def _by_element(b: Builder, access: Op, shape: Shape) -> tuple[Value, Value, list[Value]]:
-    """The tensor view, a full mask, and each axis's indices, for an access to a whole tile."""
+def _by_element(b: Builder, access: Op, shape: Shape) -> tuple[Value, Shape, list[Value]]:
+    """For an access to a whole tile: the tensor view, the tile's axes in the order that they have
+    in memory, and for a tile in that order a full mask, then each of the view's axes' indices."""
     partition, index = (operand.op for operand in access.operands[:2])
     assert partition and index
-    along = {}
-    for axis, (i, step) in enumerate(zip(index.operands, partition["steps"], strict=True)):
-        origin = b(ops.multiply, b.convert(i, I64), b.constant(step))
-        here = b(ops.iota, shape=shape, dtype=I64, axis=axis)
-        along[partition["order"][axis]] = b(ops.add, b.splat(origin, shape), here)
+    axes, strides = partition["order"], view_of(access).operands[1 + len(shape) :]
+    order = sorted(range(len(shape)), key=lambda k: (constant_of(strides[axes[k]]) == 1, axes[k]))
+    shape, along = tuple(shape[axis] for axis in order), {}
+    for place, axis in enumerate(order):
+        step = b.constant(partition["steps"][axis])
+        origin = b(ops.multiply, b.convert(index.operands[axis], I64), step)
+        here = b(ops.iota, shape=shape, dtype=I64, axis=place)
+        along[axes[axis]] = b(ops.add, b.splat(origin, shape), here)
     indices = [along[axis] for axis in range(len(shape))]
-    return partition.operands[0], b.constant(True, BOOL, shape), indices
+    return partition.operands[0], tuple(order), [b.constant(True, BOOL, shape), *indices]
 
 
 @BY_ELEMENT.on(ops.load_tile)
@@ -114,15 +120,17 @@ def gather_tile(b: Builder, op: Op) -> Sequence[Value]:
     """A tile's indices are affine, and recovery finds that again: so one lowering serves both."""
     _, _, token, *padding = op.operands
     shape, dtype = op.results[0].tile
-    view, mask, indices = _by_element(b, op, shape)
-    fill = b.splat(padding[0] if padding else b.constant(0, dtype), shape)
-    return b.emit(ops.load_at, view, token, mask, fill, *indices, checked=op["checked"])
+    view, order, (mask, *indices) = _by_element(b, op, shape)
+    fill = b.splat(padding[0] if padding else b.constant(0, dtype), mask.shape)
+    tile, token = b.emit(ops.load_at, view, token, mask, fill, *indices, checked=op["checked"])
+    return b.transpose(tile, map(order.index, range(len(order)))), token
 
 
 @BY_ELEMENT.on(ops.store_tile)
 def scatter_tile(b: Builder, op: Op) -> Sequence[Value]:
     _, _, tile, token = op.operands
-    view, mask, indices = _by_element(b, op, tile.shape)
+    view, order, (mask, *indices) = _by_element(b, op, tile.shape)
+    tile = b.transpose(tile, order)
     return b.emit(ops.store_at, view, token, mask, tile, *indices, checked=op["checked"])
 
 
@@ -132,6 +140,26 @@ def widen_factors(b: Builder, op: Op) -> Value | None:
     if all(operand.dtype == dtype for operand in op.operands):
         return None
     return b.convert(b(ops.mma, *(b.convert(x, dtype) for x in op.operands)), op.result.dtype)
+
+
+@BY_ELEMENT.on(ops.mma)
+def dot_columns(b: Builder, op: Op) -> Value | None:
+    """Too few columns to fill vectors: each element is a sum along two rows, which do."""
+    left, right, total = op.operands
+    if (
+        total.shape[-1] > MOST_DOTTED
+        or left.shape[-1] <= total.shape[-1]
+        or left.dtype != total.dtype
+    ):
+        return None
+    *batch, rows, columns = range(len(total.shape))
+    domain, depth = (*total.shape, left.shape[-1]), columns + 1
+    left = b.broadcast(left, domain, (*batch, rows, depth))
+    right = b.broadcast(
+        b.transpose(right, (*batch, columns, rows)), domain, (*batch, columns, depth)
+    )
+    products, zero = b(ops.multiply, left, right), b.constant(0, total.dtype)
+    return b(ops.add, total, reduced_by(b, ops.add, products, zero, (depth,)))
 
 
 def as_one_block(function: Block, checks: Sequence[str]) -> Block:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from stridewise.ir import BF16, F16, F32, KINDS, U16, U32, Builder, Op, Rules, Value, ops
 from stridewise.passes.formula import Formula
 
 HALVES = Rules()
+NATIVE_F16 = Rules()  # in its place, for a processor that converts between f16 and f32
 
 _REBIAS = (127 - 15) << 23
 
 
-@HALVES.on(
-    *(
-        k
-        for k in KINDS.values()
-        if k.elementwise and k not in (ops.select, ops.convert, ops.bitcast)
-    )
-)
+_ARITHMETIC = [
+    k for k in KINDS.values() if k.elementwise and k not in (ops.select, ops.convert, ops.bitcast)
+]
+
+
+@HALVES.on(*_ARITHMETIC)
+@NATIVE_F16.on(*_ARITHMETIC)
 def compute_wide(b: Builder, op: Op) -> Value | None:
     if op.operands[0].dtype not in (F16, BF16):
         return None
@@ -39,6 +42,14 @@ def convert_by_bits(b: Builder, op: Op) -> Value | None:
             .value
         )
     return None
+
+
+@NATIVE_F16.on(ops.convert)
+def convert_through_f32(b: Builder, op: Op) -> Value | Sequence[Value] | None:
+    (x,), dtype = op.operands, op.result.dtype
+    if F16 not in (x.dtype, dtype):
+        return convert_by_bits(b, op)
+    return None if F32 in (x.dtype, dtype) else b.convert(b.convert(x, F32), dtype)
 
 
 def _widen(bits: Formula) -> Formula:

@@ -26,6 +26,10 @@ class Processor:
         """NEON's registers are half the size, but a pair of them keeps its pipelines full."""
         return 64 if "+avx512f" in self.features.split(",") else 32
 
+    @property
+    def converts_f16(self) -> bool:
+        return "+f16c" in self.features.split(",") or self.triple.startswith(("aarch64", "arm64"))
+
 
 @functools.cache
 def host() -> Processor:

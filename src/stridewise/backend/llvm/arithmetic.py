@@ -11,7 +11,9 @@ from stridewise.backend.llvm.writer import (
     uniform,
 )
 from stridewise.ir import (
+    BF16,
     BOOL,
+    F16,
     F32,
     FLOATS,
     SIGNED,
@@ -24,6 +26,7 @@ from stridewise.ir import (
     ops,
 )
 
+_HALVES = {F16: "half", BF16: "bfloat"}
 _C_NAMES = {
     "sine": "sin",
     "cosine": "cos",
@@ -137,6 +140,12 @@ def _shift(name: str) -> Emission:
 def _convert(f: Function, op: Op) -> str:
     (x,), new = op.operands, op.result.dtype
     old, type = x.dtype, type_of(op.result.type)
+    if old in _HALVES:  # held as their bits; the other type is f32
+        half = lanes_type(_HALVES[old], x.tile)
+        return f.let(f"fpext {half} {f.let(f'bitcast {f.typed(x)} to {half}')} to {type}")
+    if new in _HALVES:
+        half = lanes_type(_HALVES[new], x.tile)
+        return f.let(f"bitcast {half} {f.let(f'fptrunc {f.typed(x)} to {half}')} to {type}")
     if new == BOOL:
         return f.let(f"{'fcmp une' if old in FLOATS else 'icmp ne'} {f.typed(x)}, zeroinitializer")
     if element_type(old) == element_type(new):
