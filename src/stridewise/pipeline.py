@@ -28,10 +28,12 @@ def _untraced(_: str, function: Block) -> Block:
     return function
 
 
-def simplify(function: Block, trace: Trace = _untraced) -> Block:
+def simplify(function: Block, trace: Trace = _untraced, *, exact_division: bool = False) -> Block:
+    """XLA multiplies by the reciprocal of a constant divisor. A tile kernel must divide."""
+    licences = Rules() if exact_division else RECIPROCALS
     # Loops are counted as they are canonicalized: a step or a limit may be constant only then.
     function = trace("canonicalize", rewrite(function, Rules(CANONICALIZE, COUNT_LOOPS)))
-    function = trace("decompose", rewrite(function, Rules(CANONICALIZE, RECIPROCALS, DECOMPOSE)))
+    function = trace("decompose", rewrite(function, Rules(CANONICALIZE, licences, DECOMPOSE)))
     return trace("contract", contract(function))
 
 
@@ -57,7 +59,7 @@ def llvm(
 
 def grid_nests(kernel: Block, target: Target, trace: Trace = _untraced) -> Nests:
     kernel = trace("by element", rewrite(kernel, Rules(CANONICALIZE, BY_ELEMENT)))
-    made = loops.lower_grid(simplify(kernel, trace), target)
+    made = loops.lower_grid(simplify(kernel, trace, exact_division=True), target)
     trace("loops", made.function)
     return made
 

@@ -222,7 +222,7 @@ def _implies(fact: Expr, claim: Expr) -> bool:
 
 def bound_in(fact: Expr) -> Expr | None:
     """The y of a conjunct that says y >= 0."""
-    atom, sign = fact.terms[0]
+    atom, sign = fact.terms[0] if fact.terms else (None, 0)
     if not isinstance(atom, NonNegative):
         return None
     return atom.operands[0] if sign > 0 else -atom.operands[0] - 1

@@ -24,8 +24,7 @@ from stridewise.loops.target import Target
 from stridewise.loops.terms import FOLD_VARIABLE, Array, Fold, Func, Read, Source, Term
 
 CHEAP = 8  # operations
-CHEAP_ON_A_GPU = 24
-SPARSE = 64
+SPARSE = 64  # a reader is, if it asks for fewer than one element in this many
 STORE_COST = 1  # operations that keeping a value costs, besides one load for each reader
 DEEPEST = 80  # terms inlined within each other
 MOST_GROWTH = 12  # times the number of funcs that writing out short axes may make...
@@ -150,10 +149,10 @@ class _Inliner:
         if not all(d.inlinable and d.depth + body.depth <= DEEPEST for d in demands):
             return False
         if all(demand.repeats <= 2 * math.prod(shape) + 16 for demand in demands):
-            again = len(demands) - 1
-            if terms.operations(body) <= CHEAP:  # then a reader of a few elements does not count
-                again = max(0, sum(SPARSE * d.repeats > math.prod(shape) for d in demands) - 1)
-            if not again or again * terms.operations(body) <= len(demands) + STORE_COST:
+            readers, cost = len(demands), terms.operations(body)
+            if cost <= CHEAP:  # then a reader of a few elements does not count
+                readers = sum(SPARSE * d.repeats > math.prod(shape) for d in demands)
+            if readers <= 1 or (readers - 1) * cost <= readers + STORE_COST:
                 return True
         if func in self.recomputed or (body is not func.body and is_view(body, len(shape))):
             return True
@@ -187,11 +186,7 @@ def is_worth_recomputing(stage: Stage, target: Target) -> bool:
     """Whether a few ops on one array, done again, move fewer bytes than keeping the result."""
     sources = {access.source for access in stage.accesses}
     from_memory = all(isinstance(source, Array) for source in sources)
-    cheap = (
-        stage.cost <= (CHEAP_ON_A_GPU if target.gpu else CHEAP)
-        and not stage.is_fold
-        and stage.nbytes > target.cache
-    )
+    cheap = stage.cost <= CHEAP and not stage.is_fold and stage.nbytes > target.cache
     return (
         cheap
         and from_memory
