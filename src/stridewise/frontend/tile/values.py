@@ -355,6 +355,8 @@ def describe(value: Any) -> str:
             return f"a tuple ({', '.join(map(describe, value))})"
         case None | int() | float() | str() | enum.Enum() | DType():
             return f"the constant {value!r}"
+        case types.ModuleType() | types.FunctionType() | type():
+            return f"the {type(value).__name__} {value.__name__}"
     return f"a value of type {type(value).__name__}"
 
 
