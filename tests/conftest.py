@@ -5,7 +5,8 @@ import warnings
 
 import pytest
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+_ON_A_GPU = os.environ.get("STRIDEWISE_TEST_TARGET") == "cuda"  # see benchmarks/gpu.py
+os.environ["JAX_PLATFORMS"] = "cuda,cpu" if _ON_A_GPU else "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
 os.environ["STRIDEWISE_CACHE_DIR"] = _CACHE = tempfile.mkdtemp(prefix="stridewise-tests-")
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jaxlib.mlir import ir
 
 from stridewise import frontend, splice
 from stridewise.errors import InputError
 from stridewise.ir import DTYPES, DType, NDArray, Tile
-from stridewise.jax_integration import Executable, on_platforms
+from stridewise.jax_integration import Executable, gpu_architecture, is_on_gpu, on_platforms
 from stridewise.options import Options
 
 
@@ -24,11 +24,11 @@ def compile(
     fallback: bool = True,
     target: str = "auto",
     warp_broadcast: str = "auto",
-) -> Callable[..., list[NDArray]]:
+) -> Callable[..., list[Any]]:
     """Compile a function of a StableHLO module, given as text or bytecode.
 
-    The result takes one array for each argument, and returns a list of NumPy arrays. The options
-    are those of `sw.jit`, except that the target "auto" is the CPU.
+    The result takes one array for each argument, and returns a list of NumPy arrays. Given JAX
+    arrays on a GPU, it runs there and leaves its results there. The options are those of `sw.jit`.
     """
     return Runnable(
         stablehlo, "<stablehlo>", function, Options.checked(fallback, target, warp_broadcast)
@@ -46,9 +46,14 @@ class Runnable:
         options: Options = Options(),
         *,
         ours: bool = True,
+        on_gpu: bool = False,
     ) -> None:
-        on_gpu = options.target == "cuda" and jax.default_backend() == "gpu"
+        on_gpu = on_gpu or (options.target == "cuda" and bool(gpu_architecture()))
         platform = "cuda" if on_gpu else "cpu"
+        self._for_gpu = None
+        if options.target == "auto" and not on_gpu:
+            again = functools.partial(Runnable, source, file, name, options, ours=ours, on_gpu=True)
+            self._for_gpu = functools.cache(again)
         settled = on_platforms(options, [platform])
         module = frontend.parse_module(source, file)
         function = frontend.function_named(module, name, file)
@@ -63,8 +68,11 @@ class Runnable:
             _make_main(module, function)
         self.executable = Executable(module, file, platform)
 
-    def __call__(self, *arrays: Any) -> list[NDArray]:
-        return [np.asarray(result) for result in self.executable(self.place(arrays))]
+    def __call__(self, *arrays: Any) -> list[Any]:
+        if not any(map(is_on_gpu, arrays)):
+            return [np.asarray(result) for result in self.executable(self.place(arrays))]
+        runnable = self._for_gpu() if self._for_gpu else self
+        return runnable.executable(runnable.place(arrays))
 
     def place(self, arrays: Sequence[Any], names: Sequence[str] = ()) -> list[Any]:
         """Check the arguments, and hand them to XLA. `names` says where each came from."""
@@ -76,7 +84,7 @@ class Runnable:
             )
         checked = []
         for k, (given, wanted) in enumerate(zip(arrays, self.parameters, strict=True)):
-            array = _as_array(given, wanted.dtype)
+            array = given if is_on_gpu(given) else _as_array(given, wanted.dtype)
             if array is None or (array.shape, array.dtype) != wanted:
                 got = type(given).__name__ if array is None else _described(array)
                 argument = f"argument {k} ({names[k]})" if names else f"argument {k}"

@@ -108,12 +108,14 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """
     import jax  # explaining a file does not need it
 
-    from stridewise.jax_integration import on_platforms, recipe_of
+    from stridewise.jax_integration import gpu_architecture, on_platforms, recipe_of
 
     function, options, static = recipe_of(fn)
     if options.target == "auto":
-        on_gpu = jax.default_backend() == "gpu" and on_platforms(options, ["cuda"])
+        on_gpu = on_platforms(options, ["cuda"]) if gpu_architecture() else None
         options = on_gpu or dataclasses.replace(options, target="cpu")
+    elif options.target == "cuda":
+        options = dataclasses.replace(options, arch=gpu_architecture() or options.arch)
     text = jax.jit(function, **static).lower(*args, **kwargs).as_text(debug_info=True)
     return explain_module(text, getattr(function, "__name__", "function"), "main", options)
 

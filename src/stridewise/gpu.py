@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,20 +13,20 @@ import numpy as np
 
 from stridewise import pipeline
 from stridewise.backend import cuda
-from stridewise.ir import Block, Op, Rules, Tile, ops, rewrite, to_text
+from stridewise.errors import UnsupportedError
+from stridewise.ir import Block, Op, Tile, ops, rewrite, to_text
 from stridewise.ir.emulator import emulate
 from stridewise.ir.ops import Kernel
-from stridewise.loops import Plan, Target
+from stridewise.loops import Aliases, Plan, Target
 from stridewise.loops.gpu.host import host_program
+from stridewise.loops.gpu.tiles.thread import THREAD_RULES
 from stridewise.options import Options
 from stridewise.passes.broadcasts import find_roots, with_broadcasts
-from stridewise.passes.canonicalize import CANONICALIZE
-from stridewise.passes.elementary import BY_LIBRARY, ELEMENTARY
-from stridewise.passes.halves import HALVES
 from stridewise.runtime import cache, nvidia
 
 TARGET = Target(gpu=True, threads=1 << 18)  # about as many as a large GPU runs at once
 PTX_CALL = "__gpu$xla.gpu.ptx"
+MOST_POINTERS = 512  # a kernel has 4 kB of parameters
 
 
 @dataclass
@@ -39,7 +40,9 @@ class Program:
         return [*{op["kernel"]: op for op in self.host.walk() if op.kind is ops.launch}.values()]
 
 
-def compile_region(function: Block, options: Options) -> Program:
+def compile_region(
+    function: Block, options: Options, aliases: Aliases = pipeline.NO_ALIASES
+) -> Program:
     program = Program(pipeline.plan(function, TARGET))
 
     def finish(kernel: Kernel) -> Kernel:
@@ -47,12 +50,12 @@ def compile_region(function: Block, options: Options) -> Program:
         program.decisions[kernel] = decisions
         return kernel
 
-    program.host = host_program(program.plan, TARGET, finish)
+    program.host = host_program(program.plan, TARGET, aliases, finish)
     return program
 
 
 def expanded(kernel: Kernel) -> Kernel:
-    function = rewrite(kernel.function, Rules(CANONICALIZE, HALVES, BY_LIBRARY, ELEMENTARY))
+    function = rewrite(kernel.function, THREAD_RULES)
     return Kernel(function, kernel.grid, kernel.block)
 
 
@@ -72,7 +75,10 @@ def place_broadcasts(kernel: Kernel, options: Options) -> tuple[Kernel, list[str
     roots, mode = find_roots(kernel), options.warp_broadcast
     chosen = roots if mode == "always" else []
     reasons = dict.fromkeys(roots, f'warp_broadcast="{mode}"')
-    if mode == "auto" and roots and nvidia.assembler_version() and nvidia.find(nvidia.LIBDEVICE):
+    # A trial takes about a second, and a launch that does not fill the GPU is mostly overhead.
+    matters = math.prod((*kernel.grid, *kernel.block)) >= TARGET.threads
+    can_try = roots and matters and nvidia.find(nvidia.LIBDEVICE)
+    if mode == "auto" and can_try and nvidia.assembler_version():
         key = _key(kernel, "broadcast", options.arch, nvidia.assembler_version())
         verdict = cache.cached(
             key, lambda: _trial(kernel, with_broadcasts(kernel, roots), options.arch)
@@ -107,7 +113,9 @@ def pays(before: nvidia.Assembly, after: nvidia.Assembly) -> bool:
 
 def ptx_call(launch: Op) -> dict[str, str | int]:
     """The fields that XLA's `KernelCall::Parse` reads."""
-    kernel = launch["kernel"]
+    kernel, pointers = launch["kernel"], len(launch.operands) + launch["written"]
+    if pointers > MOST_POINTERS:
+        raise UnsupportedError(f"a kernel takes {MOST_POINTERS} arrays at most, not {pointers}")
     fields: dict[str, str | int] = {"name": cuda.ENTRY, "kernel_type": "ptx", "shared_mem_bytes": 0}
     for name, extents in ("grid", kernel.grid), ("block", kernel.block):
         fields |= {f"{name}_{axis}": extent for axis, extent in zip("xyz", extents, strict=True)}

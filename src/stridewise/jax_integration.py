@@ -28,7 +28,6 @@ from jaxlib.mlir import ir
 
 from stridewise import frontend, recycling, splice
 from stridewise.errors import Error, InputError, UnsupportedError
-from stridewise.ir import NDArray
 from stridewise.options import Options
 from stridewise.runtime import nvidia
 
@@ -189,20 +188,34 @@ def on_platforms(options: Options, platforms: Sequence[str]) -> Options | None:
     """The options with their target settled, or None if XLA is to run all of the program."""
     platform = " and ".join(platforms)
     target = platform if options.target == "auto" else options.target
-    missing = []
+    missing, arch = [], gpu_architecture() if target == "cuda" else None
     if target not in ("cpu", "cuda", "emulator"):
         missing.append(f"Stridewise has no code for {platform}")
     elif platform != ("cuda" if target == "cuda" else "cpu"):
-        has_gpu = any(device.platform == "gpu" for device in jax.devices())
-        no_gpu = target == "cuda" and not has_gpu
-        missing.append("JAX finds no NVIDIA GPU" if no_gpu else f"the arrays are on {platform}")
+        no_gpu = "JAX finds no NVIDIA GPU, for which it needs a driver and 'jax[cuda13]'"
+        missing.append(f"the arrays are on {platform}" if arch or target != "cuda" else no_gpu)
+    elif arch and not nvidia.is_supported(arch):
+        missing.append(f"the GPU is {arch}, which is older than {nvidia.OLDEST}")
     if target == "cuda" and not nvidia.find(nvidia.LIBDEVICE):
         missing.append(f"NVIDIA's libdevice was not found; {nvidia.INSTALL}")
     if not missing:
-        return dataclasses.replace(options, target=target)
+        return dataclasses.replace(options, target=target, arch=arch or options.arch)
     if options.fallback and options.target == "auto":
         return None
     raise UnsupportedError(f'target="{options.target}": {", and ".join(missing)}')
+
+
+def gpu_architecture() -> str | None:
+    """Of the first NVIDIA GPU that JAX has, if any."""
+    try:
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+    return f"sm_{device.compute_capability.replace('.', '')}"
+
+
+def is_on_gpu(array: Any) -> bool:
+    return isinstance(array, jax.Array) and all(d.platform != "cpu" for d in array.devices())
 
 
 def _is_donated(value: Any) -> bool:
@@ -239,7 +252,7 @@ class Executable:
         except jax.errors.JaxRuntimeError as error:
             raise InputError(f"{name}: XLA cannot compile it: {_first_line(error)}") from None
 
-    def place(self, arrays: Sequence[NDArray]) -> list[Any]:
+    def place(self, arrays: Sequence[Any]) -> list[Any]:
         with jax.enable_x64(True):
             return [jax.device_put(array, self._device) for array in arrays]
 

@@ -110,7 +110,9 @@ def _aliases(region: Region, heirs: Mapping[Value, Value]) -> Aliases:
 def _compiled(region: Region, aliases: Aliases, options: Options) -> Writer | None:
     function = region.function
     try:
-        return _for_gpu(function, options) if options.is_gpu else _for_cpu(function, aliases)
+        return (
+            _for_gpu(function, aliases, options) if options.is_gpu else _for_cpu(function, aliases)
+        )
     except Exception as fault:
         message = (
             f"{function.ops[-1].origin.place}: a fault in Stridewise's compiler ({fault!r}); "
@@ -134,10 +136,10 @@ def _for_cpu(function: Block, aliases: Aliases) -> Writer:
     )
 
 
-def _for_gpu(function: Block, options: Options) -> Writer:
+def _for_gpu(function: Block, aliases: Aliases, options: Options) -> Writer:
     from stridewise.runtime import bridge, callbacks
 
-    program, emulated = gpu.compile_region(function, options), options.target == "emulator"
+    program, emulated = gpu.compile_region(function, options, aliases), options.target == "emulator"
     calls: dict[Any, Any] = {
         op["kernel"]: {bridge.KEY_ATTRIBUTE: gpu.emulated_call(op)}
         if emulated
@@ -146,10 +148,10 @@ def _for_gpu(function: Block, options: Options) -> Writer:
     }
 
     def launch(op: Op, operands: list[Any], types: list[Any]) -> Any:
-        aliases = {len(operands) - len(types) + j: j for j in range(len(types))}
+        written = {len(operands) - len(types) + j: j for j in range(len(types))}
         target, config = callbacks.TARGET if emulated else gpu.PTX_CALL, calls[op["kernel"]]
         return stablehlo.custom_call(
-            target, operands, types, config, aliases, typed=emulated
+            target, operands, types, config, written, typed=emulated
         ).results
 
     def allocate(op: Op, _: list[Any], types: list[Any]) -> Any:

@@ -34,14 +34,30 @@ _FOR_A_GPU: dict[str, Callable[[Kernel, int, str], str]] = {
 }
 
 
+def is_for_gpu(stage: str, options: Options, stats: bool) -> bool:
+    """Whether a stage shows a GPU's kernels. Options that do not go with it are refused."""
+    for_gpu = stage in _FOR_A_GPU and (options.is_gpu or stage not in _FOR_A_CPU)
+    if stats and not for_gpu:
+        raise InputError("--stats counts a GPU's instructions: use it with --stage ptx or sass")
+    nvidia.check_architecture(options.arch)
+    return for_gpu
+
+
+def show_kernel(
+    kernel: Kernel, written: int, stage: str, options: Options, stats: bool, title: str
+) -> str:
+    """With `stats`, its counts go to standard error under this title."""
+    if stats:
+        counts = nvidia.assemble(gpu.ptx(kernel, written), options.arch).counts
+        print(f"{title}: {', '.join(f'{n} {what}' for what, n in counts.items())}", file=sys.stderr)
+    return _FOR_A_GPU[stage](kernel, written, options.arch)
+
+
 def emit(
     source: bytes, file: str, name: str | None, stage: str, options: Options, stats: bool
 ) -> str:
     """The IR is of the whole function. Later stages are of each region that we can compile."""
-    for_gpu = stage not in _FOR_A_CPU or (options.is_gpu and stage in _FOR_A_GPU)
-    if stats and (stage == "ir" or not for_gpu):
-        raise InputError("--stats counts a GPU's instructions: use it with --stage ptx or sass")
-    nvidia.check_architecture(options.arch)
+    for_gpu = is_for_gpu(stage, options, stats)
     module = frontend.parse_module(source, file)
     function, callees = frontend.function_named(module, name, file), frontend.functions(module)
     with exclusive(), module.context, ir.Location.unknown():
@@ -60,9 +76,5 @@ def emit(
 def _kernels(regions: list[Block], stage: str, options: Options, stats: bool) -> Iterator[str]:
     launches = (op for region in regions for op in gpu.compile_region(region, options).launches())
     for number, op in enumerate(launches):
-        kernel, written = op["kernel"], op["written"]
-        if stats:
-            counts = nvidia.assemble(gpu.ptx(kernel, written), options.arch).counts
-            listed = ", ".join(f"{count} {what}" for what, count in counts.items())
-            print(f"kernel {number}, {kernel.grid[0]} blocks: {listed}", file=sys.stderr)
-        yield _FOR_A_GPU[stage](kernel, written, options.arch)
+        title = f"kernel {number}, {op['kernel'].grid[0]} blocks"
+        yield show_kernel(op["kernel"], op["written"], stage, options, stats, title)

@@ -38,25 +38,31 @@ def find_roots(kernel: Kernel) -> list[Root]:
     """None if the last warp is short, as a broadcast names all 32 lanes."""
     if math.prod(kernel.block) % WARP:
         return []
-    function = kernel.function
-    uniform, movable = Uniformity(function, kernel.block, kernel.grid), set[Value]()
-    steering = _sources(
-        [x for op in function.walk() if _holds_shuffle(op) for x in _deciders(op)], uniform
-    )
-    roots = []
-    for op in function.walk():
-        is_leaf = op.kind in (ops.constant, ops.thread_id, ops.block_id)
-        if not (is_leaf or op.kind.elementwise) or not movable.issuperset(op.operands):
-            continue
-        movable.add(value := op.result)
-        if value not in uniform or value.shape or not is_integral(value.dtype):
+    function, movable = kernel.function, _of_indices_alone(kernel.function)
+    deciders = [x for op in function.walk() if _holds_shuffle(op) for x in _deciders(op)]
+    # The rest of the kernel, which may be much integer work on data, matters only to its loops.
+    uniform = Uniformity(function if deciders else Block(ops=movable), kernel.block, kernel.grid)
+    steering, roots = _sources(deciders, uniform), []
+    for op in movable:
+        value = op.result
+        is_root = op.kind is ops.thread_id or not all(y in uniform for y in op.operands)
+        if not is_root or value not in uniform or value.shape or not is_integral(value.dtype):
             continue
         table, x = uniform.tables.get(value), uniform.recovery.expr(value)
         is_constant = x.is_constant or (table is not None and np.ptp(table.astype(int)) == 0)
-        is_root = op.kind is ops.thread_id or not all(y in uniform for y in op.operands)
-        if is_root and not is_constant and (value.dtype.itemsize <= 4 or x.within(*limits(I32))):
+        if not is_constant and (value.dtype.itemsize <= 4 or x.within(*limits(I32))):
             roots.append(Root(value, _described(value), value in steering))
     return roots
+
+
+def _of_indices_alone(function: Block) -> list[Op]:
+    """The ops that could be moved to the entry, in order."""
+    found: dict[Value, Op] = {}
+    for op in function.walk():
+        is_leaf = op.kind in (ops.constant, ops.thread_id, ops.block_id)
+        if (is_leaf or op.kind.elementwise) and all(x in found for x in op.operands):
+            found[op.result] = op
+    return [*found.values()]
 
 
 def _holds_shuffle(op: Op) -> bool:

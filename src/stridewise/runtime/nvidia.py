@@ -95,7 +95,7 @@ def assembler_version() -> str:
 
 @dataclass(frozen=True)
 class Assembly:
-    """Disassembling takes several times as long as assembling, so it waits until it is asked for."""
+    """Disassembling takes several times as long as assembling, so it is done on demand."""
 
     binary: bytes
     arch: str
@@ -156,8 +156,13 @@ class Assembly:
         return min(most, 4 * (512 // (self.registers + -self.registers % 8)))
 
 
+def is_supported(arch: str) -> bool:
+    found = re.fullmatch(r"sm_([0-9]{2,3})[af]?", arch)
+    return bool(found and int(found[1]) >= int(OLDEST[3:]))
+
+
 def check_architecture(arch: str) -> None:
-    if not re.fullmatch(r"sm_\d{2,3}[af]?", arch) or int(arch[3:].rstrip("af")) < int(OLDEST[3:]):
+    if not is_supported(arch):
         raise InputError(f"the architecture should be {OLDEST} or later, not {arch!r}")
 
 

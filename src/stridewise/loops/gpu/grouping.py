@@ -16,6 +16,7 @@ from stridewise.loops.plan import Nest, Stage, Sweep, box_of, spans_of
 from stridewise.loops.terms import Access, Array, Fold, Source
 
 MOST_OPERATIONS = 1200  # of one thread, for the sake of its registers
+MOST_ARRAYS = 128  # a launch has room for 512 pointers, and passes what it writes twice
 OPERATIONS_A_BYTE = 5  # half of what a GPU can do in the time that it moves a byte
 
 
@@ -29,7 +30,10 @@ class OpenKernel:
 
     def admit(self, stage: Stage) -> bool:
         cost = sum(min(other.cost, 200) for other in (*self.stages, stage))
-        if cost > MOST_OPERATIONS or self._conflicts(stage):
+        arrays = {
+            x for s in (*self.stages, stage) for x in (*s.reads, *s.writes)
+        } - self.lags.keys()
+        if cost > MOST_OPERATIONS or len(arrays) > MOST_ARRAYS or self._conflicts(stage):
             return False
         if any(source in self.lags for source in stage.reads):
             _spell_rotations(stage)

@@ -6,25 +6,34 @@ makes two trips at a time, from its carries to spares and back.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stridewise.ir import BOOL, I32, INDEX, Block, Builder, Tile, Value, ops
 from stridewise.ir.ops import Kernel
+from stridewise.loops.gpu.points import may_overwrite
 from stridewise.loops.gpu.threads import make_kernel, operands_of
 from stridewise.loops.plan import Branch, Loop, Pass, Plan, Sweep
+from stridewise.loops.reuse import Aliases
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Array
 
 Scope = Mapping[Any, Value]  # the values of arrays, and of loops' counters by name
 
 
-def host_program(plan: Plan, target: Target, finish: Callable[[Kernel], Kernel]) -> Block:
+def host_program(
+    plan: Plan, target: Target, aliases: Aliases, finish: Callable[[Kernel], Kernel]
+) -> Block:
     """`finish` sees each kernel once, however often it is launched."""
-    host = _Host(
-        Builder(Tile(array.shape, array.dtype) for array in plan.arguments), target, finish
-    )
-    return host.b.finish(host.plan(plan, {}, host.b.block.arguments))
+    b = Builder(Tile(array.shape, array.dtype) for array in plan.arguments)
+    host = _Host(b, target, finish)
+    for k, j in aliases.items():  # XLA copies such a result, unless a kernel makes it in place
+        old, new = plan.arguments[k], plan.results[j]
+        last = next((step for step in reversed(plan.steps) if old in step.reads), None)
+        if isinstance(last, Sweep) and may_overwrite(last, old, new):
+            host.overwritten[last][old] = new
+    return b.finish(host.plan(plan, {}, b.block.arguments))
 
 
 class _Host:
@@ -33,6 +42,7 @@ class _Host:
     ) -> None:
         self.b, self.target, self.finish = builder, target, finish
         self.kernels: dict[Sweep, Kernel] = {}
+        self.overwritten: dict[Sweep, dict[Array, Array]] = defaultdict(dict)
 
     def _value(self, array: Array, scope: Scope) -> Value:
         if array.data:
@@ -57,10 +67,12 @@ class _Host:
         return [self._value(array, scope) for array in plan.results]
 
     def _launch(self, sweep: Sweep, scope: Scope) -> dict[Array, Value]:
+        overwritten = self.overwritten[sweep]
         if sweep not in self.kernels:
-            self.kernels[sweep] = self.finish(make_kernel(sweep, self.target))
-        counters, reads, writes = operands_of(sweep)
+            self.kernels[sweep] = self.finish(make_kernel(sweep, self.target, overwritten))
+        counters, reads, writes = operands_of(sweep, overwritten)
         bases = {s.store.array: s.store.base for s in sweep.stages if s.store}
+        bases |= {new: old for old, new in overwritten.items()}
         arrays = (self._value(x, scope) for x in (*reads, *(bases[x] or x for x in writes)))
         operands = (*(scope[name] for name in counters), *arrays)
         results = self.b.emit(

@@ -14,7 +14,7 @@ from stridewise.index import Index, Shape
 from stridewise.ir.ops import WARP
 from stridewise.loops import terms
 from stridewise.loops.plan import Stage, Sweep
-from stridewise.loops.terms import Fold, Source, Term
+from stridewise.loops.terms import Array, Fold, Source, Term
 
 BLOCK = 128  # threads
 
@@ -59,6 +59,17 @@ def terms_at(sweep: Sweep, points: Iterable[Index]) -> list[Term]:
     stored = [stage for stage in sweep.stages if stage.store]
     wanted = ((stage, place_of(sweep, stage, point)) for point in points for stage in stored)
     return [*needed(wanted, set(sweep.stages)).values()]
+
+
+def may_overwrite(sweep: Sweep, old: Array, new: Array) -> bool:
+    """Whether each element of `old` is read only by the point that stores that of `new`."""
+    writers = [stage for stage in sweep.stages if new in stage.writes]
+    if len(writers) != 1 or any(s.is_update or team_of(s) > 1 for s in sweep.stages):
+        return False
+    point = ix.position(sweep.extents)
+    guard, index = store_at(sweep, writers[0], point, place_of(sweep, writers[0], point))
+    accesses = (access for term in terms_at(sweep, [point]) for access in terms.accesses(term))
+    return guard is ix.TRUE and all(a.index == index for a in accesses if a.source is old)
 
 
 def store_at(sweep: Sweep, stage: Stage, point: Index, place: Index) -> tuple[ix.Expr, Index]:

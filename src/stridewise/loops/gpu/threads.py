@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index
@@ -103,30 +103,36 @@ class _Thread(Lanes):
         return super()._emit(term)
 
 
-def operands_of(sweep: Sweep) -> tuple[list[str], list[Array], list[Array]]:
-    """What its kernel takes, in order: the counters of loops, arrays to read, arrays to write."""
+def operands_of(
+    sweep: Sweep, overwritten: Mapping[Array, Array]
+) -> tuple[list[str], list[Array], list[Array]]:
+    """What its kernel takes, in order: the counters of loops, arrays to read, arrays to write.
+
+    An array that is `overwritten` by another is found in the memory of that one.
+    """
     names = frozenset[str]().union(*(stage.body.names for stage in sweep.stages))
     for store in (stage.store for stage in sweep.stages if stage.store):
         names = names.union(*(x.names for x in (*store.index, store.guard)))
     sources = dict.fromkeys(a.source for stage in sweep.stages for a in stage.accesses)
-    reads = [array for array in sources if isinstance(array, Array) and not array.data]
+    reads = [x for x in sources if isinstance(x, Array) and not x.data and x not in overwritten]
     return sorted(n for n in names if n.startswith("t")), reads, [*dict.fromkeys(sweep.writes)]
 
 
-def make_kernel(sweep: Sweep, target: Target) -> Kernel:
-    return _KernelEmitter(sweep, target).kernel()
+def make_kernel(sweep: Sweep, target: Target, overwritten: Mapping[Array, Array]) -> Kernel:
+    return _KernelEmitter(sweep, target, overwritten).kernel()
 
 
 class _KernelEmitter:
-    def __init__(self, sweep: Sweep, target: Target) -> None:
+    def __init__(self, sweep: Sweep, target: Target, overwritten: Mapping[Array, Array]) -> None:
         b = self.b = Rewriter(CANONICALIZE)
         self.sweep, self.frame = sweep, _ThreadFrame(b, sweep.stages)
         self.mapping = choose_mapping(sweep, target)
         self.interior = interior(sweep, self.mapping, target)
-        counters, reads, writes = operands_of(sweep)
+        counters, reads, writes = operands_of(sweep, overwritten)
         arrays = [*(Array((), I64) for _ in counters), *reads, *writes]
         b.block.arguments = [Value(Buffer(array.dtype)) for array in arrays]
         buffers = dict(zip(arrays, b.block.arguments, strict=True))
+        buffers |= {old: buffers[new] for old, new in overwritten.items()}
         for array in sweep.reads:
             if isinstance(array, Array) and array.data:
                 buffers[array] = b(ops.table, value=array.data)
@@ -176,7 +182,9 @@ class _KernelEmitter:
         frame.thread = _Thread(frame, _LANE, first, self.mapping.width, VECTOR_BYTES)
         frame.uses = Counter(x for t in terms.walk(*terms_at(sweep, points)) for x in t.children)
         elements = [(s, p, place_of(sweep, s, p)) for p in points for s in sweep.stages]
-        made: dict[Hashable, Sequence[Value]] = {}  # the two folds of an argmax are one loop
+        made: dict[
+            Hashable, Mapping, Sequence[Value]
+        ] = {}  # the two folds of an argmax are one loop
         for stage, _, place in elements:
             if team_of(stage) > 1 and isinstance(fold := terms.at(stage.body, place), Fold):
                 if (key := (fold.children, fold.count)) not in made:

@@ -1,0 +1,126 @@
+"""Run every GPU test and benchmark on this machine's GPU.
+
+    python benchmarks/gpu.py [NAME ...] [--no-tests]
+
+It needs 'jax[cuda13]' and 'stridewise[cuda,test]'. Each result is checked before it is timed, the
+sides take turns, and times are medians. The exit status is 1 if a test or a result is wrong.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+# The tests run in another process, on the same GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import numpy as np
+from workloads import WORKLOADS
+
+import stridewise as sw
+from stridewise.jax_integration import gpu_architecture, on_platforms
+from stridewise.options import Options
+
+ROOT = Path(__file__).resolve().parents[1]
+INDEX_HEAVY = list(WORKLOADS)[:10]
+COPIED = {"small": 1 << 12, "tenth": 1 << 25, "full": 1 << 28}  # floats
+
+
+def medians(calls, seconds):
+    """A sample is several calls in a row, so that the wait for the last counts for little."""
+
+    def sample(call, repeats):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            result = call()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / repeats
+
+    repeats = [min(20, 1 + int(seconds / 100 / sample(call, 1))) for call in calls]
+    rounds, deadline = [], time.perf_counter() + seconds
+    while len(rounds) < 3 or time.perf_counter() < deadline:
+        rounds.append([*map(sample, calls, repeats)])
+    return [*map(statistics.median, zip(*rounds, strict=True))]
+
+
+def copy_rate(count, seconds):
+    """Bytes read and written in a second by one pass over an array."""
+    array = jax.random.uniform(jax.random.key(0), (count,))
+    (negate := jax.jit(lambda x: -x))(array).block_until_ready()
+    return 2 * array.nbytes / medians([lambda: negate(array)], seconds)[0]
+
+
+def race(work, target, seconds):
+    args = jax.device_put(work.args)
+    xla, ours = jax.jit(work.fn), sw.jit(work.fn, target=target)
+    with jax.default_matmul_precision("highest"):  # XLA's own default on a GPU is tf32
+        results = (jax.tree.leaves(side(*args)) for side in (ours, xla))
+        for got, want in zip(*results, strict=True):
+            np.testing.assert_allclose(np.asarray(got), np.asarray(want), work.rtol, work.atol)
+    jax.block_until_ready((xla(*args), ours(*args)))
+    return medians([lambda: xla(*args), lambda: ours(*args)], seconds)
+
+
+def benchmark(names, size, target, seconds):
+    """Prints the table, and gives the names of the workloads that were wrong."""
+    rate, speedups, wrong = copy_rate(COPIED[size], seconds), {}, []
+    print(f"jax {jax.__version__}, {jax.devices()[0].device_kind}, {rate / 1e9:.0f} GB/s\n")
+    print("| workload | jax.jit, ms | stridewise, ms | speed-up | share of copy bandwidth |")
+    print("| --- | --: | --: | --: | --: |")
+    for name in names:
+        try:
+            xla, ours = race(work := WORKLOADS[name](size), target, seconds)
+        except (AssertionError, sw.Error, jax.errors.JaxRuntimeError) as error:
+            print(f"| {name} | WRONG: {' '.join(str(error).split())[:200]} | | | |")
+            wrong.append(name)
+            continue
+        speedups[name], share = xla / ours, work.min_bytes / ours / rate
+        print(f"| {name} | {1e3 * xla:.3f} | {1e3 * ours:.3f} | {xla / ours:.2f} | {share:.0%} |")
+    if heavy := [speedups[name] for name in INDEX_HEAVY if name in speedups]:
+        mean = statistics.geometric_mean(heavy)
+        print(f"\ngeometric mean of {len(heavy)} index-heavy workloads: {mean:.2f}")
+    return wrong
+
+
+def other_commands(target):
+    """By name: the tests, the same under NVIDIA's memory checker, and the tile kernels' race."""
+    pytest = [sys.executable, "-m", "pytest"]
+    commands = {"tests": [*pytest, *sorted(map(str, ROOT.glob("tests/test_*gpu*.py")))]}
+    if target == "cuda" and (sanitizer := shutil.which("compute-sanitizer")):
+        checked = [*pytest, str(ROOT / "tests" / "test_gpu.py")]
+        commands["compute-sanitizer"] = [sanitizer, "--error-exitcode", "1", *checked]
+    elif target == "cuda":
+        print("compute-sanitizer is not on the PATH, so memory accesses go unchecked")
+    return commands
+
+
+def main(words=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", help="of workloads; default: all")
+    parser.add_argument("--no-tests", action="store_true", help="only time the workloads")
+    parser.add_argument("--size", choices=COPIED, default="full")
+    parser.add_argument("--seconds", type=float, default=2, help="of timing for each workload")
+    parser.add_argument("--target", choices=("cuda", "emulator"), default="cuda")
+    options = parser.parse_args(words)
+    if unknown := set(options.names) - set(WORKLOADS):
+        parser.error(f"there is no {unknown.pop()}; choose from {', '.join(WORKLOADS)}")
+    try:
+        on_gpu = options.target == "cuda" and gpu_architecture()
+        on_platforms(Options(target=options.target), ["cuda" if on_gpu else "cpu"])
+    except sw.Error as error:
+        sys.exit(f"{error}\nWithout a GPU, `pytest` runs the same tests on the emulator.")
+    failed, environment = [], {**os.environ, "STRIDEWISE_TEST_TARGET": options.target}
+    for name, command in {}.items() if options.no_tests else other_commands(options.target).items():
+        failed += [name] * bool(subprocess.run(command, cwd=ROOT, env=environment).returncode)
+    failed += benchmark(options.names or WORKLOADS, options.size, options.target, options.seconds)
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
