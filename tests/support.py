@@ -1,6 +1,8 @@
 """Ways to run one function through each path of the compiler, and to say which path ran."""
 
 import contextlib
+import ctypes
+import mmap
 import re
 from unittest import mock
 
@@ -82,3 +84,16 @@ def interpret_nests(function, target, *args):
     interpret(nests.function, *inputs, *outputs, fresh(nests.arena, U8))
     pairs = zip(outputs, function.results, strict=True)
     return [output.reshape(result.shape) for output, result in pairs]
+
+
+def fenced(array, *, at_end):
+    """A copy that starts or ends at a page on which any access is a segmentation fault."""
+    page = mmap.PAGESIZE
+    size = array.nbytes + -array.nbytes % page
+    whole = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
+    for start in 0, page + size:
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + start), page, 0)
+    start = page + (size - array.nbytes) * at_end
+    copy = whole[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

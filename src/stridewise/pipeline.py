@@ -28,19 +28,18 @@ def _untraced(_: str, function: Block) -> Block:
     return function
 
 
-def simplify(function: Block, trace: Trace = _untraced, *, exact_division: bool = False) -> Block:
-    """XLA multiplies by the reciprocal of a constant divisor. A tile kernel must divide."""
-    licences = Rules() if exact_division else RECIPROCALS
+def simplify(function: Block, trace: Trace = _untraced, *liberties: Rules) -> Block:
     # Loops are counted as they are canonicalized: a step or a limit may be constant only then.
     function = trace("canonicalize", rewrite(function, Rules(CANONICALIZE, COUNT_LOOPS)))
-    function = trace("decompose", rewrite(function, Rules(CANONICALIZE, licences, DECOMPOSE)))
+    function = trace("decompose", rewrite(function, Rules(CANONICALIZE, *liberties, DECOMPOSE)))
     return trace("contract", contract(function))
 
 
 def plan(
     function: Block, target: Target, trace: Trace = _untraced, aliases: Aliases = NO_ALIASES
 ) -> Plan:
-    return loops.plan_function(simplify(function, trace), target, aliases)
+    """As XLA does, it multiplies by a constant divisor's reciprocal. A tile kernel divides."""
+    return loops.plan_function(simplify(function, trace, RECIPROCALS), target, aliases)
 
 
 def nests(
@@ -59,7 +58,7 @@ def llvm(
 
 def grid_nests(kernel: Block, target: Target, trace: Trace = _untraced) -> Nests:
     kernel = trace("by element", rewrite(kernel, Rules(CANONICALIZE, BY_ELEMENT)))
-    made = loops.lower_grid(simplify(kernel, trace, exact_division=True), target)
+    made = loops.lower_grid(simplify(kernel, trace), target)
     trace("loops", made.function)
     return made
 

@@ -21,16 +21,6 @@ def multiply_by_reciprocal(b: Builder, op: Op) -> Value | None:
     return b(ops.multiply, x, b.like(1 / divisor, x)) if tiny <= abs(divisor) <= 1 / tiny else None
 
 
-@RECIPROCALS.on(ops.power)
-def square(b: Builder, op: Op) -> Value | None:
-    """x ** 2 = x * x."""
-    return (
-        b(ops.multiply, op.operands[0], op.operands[0])
-        if constant_of(op.operands[1]) == 2
-        else None
-    )
-
-
 def contract(function: Block) -> Block:
     """Fuse, in place, each product that only one sum uses into that sum."""
     blocks = [function, *(region for op in function.walk() for region in op.regions)]

@@ -17,6 +17,7 @@ from stridewise.ir import (
     OpKind,
     Rules,
     Value,
+    constant_of,
     ops,
     replaced,
 )
@@ -30,6 +31,13 @@ LONGEST_WRITTEN_OUT = 16  # taps of a window along one axis
 
 def _accumulator(dtype: DType) -> DType:
     return F32 if dtype in (F16, BF16) else dtype
+
+
+@DECOMPOSE.on(ops.power)
+def square(b: Builder, op: Op) -> Value | None:
+    """x ** 2 = x * x."""
+    x, exponent = op.operands
+    return b(ops.multiply, x, x) if constant_of(exponent) == 2 else None
 
 
 @DECOMPOSE.on(ops.dot)
