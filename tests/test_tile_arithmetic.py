@@ -65,6 +65,11 @@ def test_float_operators_are_exact(dtype):
     computes(function, (x, y), (*shared(x, y), *extremes, *rest))
 
 
+def test_division_by_a_constant_is_not_by_its_reciprocal():
+    x = np.arange(64, dtype=np.float32) * 41
+    computes(lambda x: (x // 41.0, x / 3), [x], (x // 41, x / 3))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_elementary_functions(dtype):
     names = "exp", "exp2", "log", "log2", "sin", "cos", "tan", "sinh", "cosh", "tanh"

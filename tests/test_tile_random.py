@@ -11,7 +11,7 @@ from tile_support import assert_same, interpret
 import stridewise.tile as ct
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", [*range(20), 170])  # the last has a mask that is never true
 def test_a_launch_agrees_with_the_interpreter(seed):
     (source, grid, kernel, got), wanted = random_kernel(seed), random_kernel(seed).args
     interpret(grid, kernel, wanted)
