@@ -5,7 +5,7 @@ import enum
 import json
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -107,12 +107,20 @@ def explain(
     warp_broadcast: WarpBroadcast = "auto",
     arch: Arch = Options.arch,
 ) -> None:
-    """Say what is proved, fused and left to XLA, and why."""
+    """Say what is proved, fused and left to XLA, and why.
+
+    Of a SCRIPT.py, say what a GPU gets for the tile kernels that it launches.
+    """
     from stridewise.cli import files
     from stridewise.explanation import explain_module
 
     options = Options.checked(True, target, warp_broadcast, arch)
-    found = explain_module(*files.read_program(file), function, options)
+    if file.endswith(".py"):
+        from stridewise.cli import kernels
+
+        found: Any = kernels.explain(file, function, options)
+    else:
+        found = explain_module(*files.read_program(file), function, options)
     text = json.dumps(dataclasses.asdict(found), indent=2) if as_json else str(found)
     files.write_text("-", text + "\n")
 
@@ -130,11 +138,16 @@ def emit(
         bool, typer.Option("--stats", help="Count registers and instructions, on stderr.")
     ] = False,
 ) -> None:
-    """Print the program at one stage of the compiler."""
+    """Print the program at one stage of the compiler, or the tile kernels of a SCRIPT.py."""
     from stridewise.cli import files, stages
 
     options = Options.checked(True, target, warp_broadcast, arch)
-    text = stages.emit(*files.read_program(file), function, stage, options, stats)
+    if file.endswith(".py"):
+        from stridewise.cli import kernels
+
+        text = kernels.emit(file, function, stage, options, stats)
+    else:
+        text = stages.emit(*files.read_program(file), function, stage, options, stats)
     files.write_text(output, text)
 
 
