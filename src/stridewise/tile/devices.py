@@ -17,7 +17,7 @@ def _place(device: int | None) -> str:
 
 def device_of(binding: Binding) -> int | None:
     """The GPU that all the arrays are on, or None for the host."""
-    names = {buffer.device: name for name, _, buffer, _ in reversed(binding.arrays)}
+    names = {buffer.device: name for name, _, buffer, _ in binding.arrays}
     if len(names) > 1:
         listed = " but ".join(f"`{name}` is {_place(device)}" for device, name in names.items())
         raise ValueError(f"A kernel's arrays must all be in one place, and {listed}")

@@ -191,7 +191,8 @@ class _Pipeliner(Builder):
             if rings:
                 full, empty = extras[-2:]
                 drain(slots - 2)
-                fill(empty, trip, slots - 1)
+                if slots == 2:
+                    fill(empty, trip, 1)
                 inner |= {
                     x.results[0]: self(read_slot, full, ring=ring) for x, ring in rings.items()
                 }
@@ -203,6 +204,8 @@ class _Pipeliner(Builder):
                     inner[op.results[1]] = self(ops.token)
                 else:
                     self.clone(op, inner)
+            if slots > 2:  # there is time, so the copies' addresses may hide behind the products
+                fill(empty, trip, slots - 1)
             body.results = [*(inner.get(x, x) for x in old.results), *following]
         results = self.emit(ops.for_, start, stop, *firsts, step=step, regions=[body])
         values.update(zip(loop.results, results, strict=False))

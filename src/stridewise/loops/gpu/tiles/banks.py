@@ -69,7 +69,7 @@ def _distinct(*sequences: Iterable[int]) -> list[int]:
 def _choose_vector(stored: int, writer: Layout, reader: Layout, dtype: DType) -> list[int]:
     """The one that takes the fewest accesses, of those that leave enough banks for both sides."""
     for matrices in _as_matrices(reader, dtype):
-        if writer.run(matrices.row) == matrices.row:
+        if len(_simultaneous(writer, matrices.row, dtype)) <= len(matrices.rows):
             return matrices.row
     most = log2(ops.WIDEST_ACCESS // dtype.itemsize)
     own = [
@@ -137,7 +137,7 @@ class Staged(NamedTuple):
             address = b(kind, address, operand) if operand else address
         return address, constant & ~varying
 
-    def write(self, layout: Layout, held: Held) -> None:
+    def write(self, layout: Layout, held: Held, guard: Value) -> None:
         b, run = self.b, layout.run(self.arrangement.vector)
         touch = Touch(self.scratch, writes=True)
         for key in layout.all_keys(run):
@@ -147,7 +147,7 @@ class Staged(NamedTuple):
                 touch,
                 ops.store_run,
                 address,
-                b.leads(layout),
+                guard,
                 *elements,
                 offset=offset,
                 space="shared",

@@ -82,7 +82,8 @@ def allocate(function: Block) -> None:
         if (own := _scratch_of(op)) and "offset" in op.attributes:
             op.attributes["offset"] += own.start
     if placed:
-        function.ops.insert(0, Op(ops.reserve, (), {"size": max(x.start + x.size for x in placed)}))
+        size = max(x.start + x.size for x in placed)
+        function.ops.insert(0, Op(ops.reserve, (), {"size": size + -size % ops.WIDEST_ACCESS}))
 
 
 def place_barriers(block: Block, pending: frozenset[Touch] = frozenset()) -> frozenset[Touch]:

@@ -19,7 +19,14 @@ Registers: TypeAlias = dict[int, Elements]
 class Collective:
     """Combines the elements of some tiles that have one layout."""
 
-    def __init__(self, b: Thread, combiner: Block, captures: dict[Value, Value], layout: Layout, tiles: Sequence[Held]) -> None:
+    def __init__(
+        self,
+        b: Thread,
+        combiner: Block,
+        captures: dict[Value, Value],
+        layout: Layout,
+        tiles: Sequence[Held],
+    ) -> None:
         self.captures = captures
         self.b, self.combiner, self.layout = b, combiner, layout
         self.elements: Registers = {key: [tile(key) for tile in tiles] for key in layout.all_keys()}

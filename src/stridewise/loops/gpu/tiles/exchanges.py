@@ -49,27 +49,32 @@ def exchange(b: Thread, held: Held, old: Layout, new: Layout, *, leaders: bool =
     return {key: fetch(key, choices) for key in new.all_keys()}.__getitem__
 
 
-def stage(b: Thread, held: Held, old: Layout, reader: Layout) -> Staged:
-    """Write the elements that a layout covers to shared memory."""
+def stage(b: Thread, held: Held, old: Layout, reader: Layout, fixed: int = 0) -> Staged:
+    """Write to shared memory those elements whose `fixed` bits are as the reader wants them."""
+    choosers = [k for k, mask in enumerate(old.threads) if mask & fixed]
+    writers = union(1 << k for k in choosers if old.threads[k] & reader.origin)
+    guard = b.has(old.copies | union(1 << k for k in choosers), writers)
+    threads = tuple(mask & ~fixed for mask in old.threads)
+    old = Layout(threads, old.registers & ~fixed, reader.origin & old.registers & fixed)
     dtype = held(old.origin).dtype
     arrangement = arrange(old.registers | union(old.threads), old, reader, dtype)
     staged = Staged(b, arrangement, Scratch(arrangement.size))
-    staged.write(old, held)
+    staged.write(old, held, guard)
     return staged
 
 
 def _through_memory(b: Thread, held: Held, old: Layout, new: Layout) -> Held:
-    wanted = old.registers & (new.registers | union(new.threads))
-    old = Layout(old.threads, wanted, new.origin & old.registers & ~wanted)
+    wanted = new.registers | union(new.threads)
+    fixed = (old.registers | union(old.threads)) & ~wanted
     if new.order:
-        return stage(b, held, old, new).read(new)
-    size = held(old.origin).dtype.itemsize << (wanted | union(old.threads)).bit_count()
-    parts = bits(wanted & new.registers)[::-1][: ((size - 1) // MOST_STAGED).bit_length()]
+        return stage(b, held, old, new, fixed).read(new)
+    size = held(0).dtype.itemsize << wanted.bit_count()
+    # A part is best chosen by a register, as then all threads take part in writing it.
+    ranked = sorted(bits(new.registers), key=lambda bit: (bit & old.registers, bit), reverse=True)
+    parts = ranked[: ((size - 1) // MOST_STAGED).bit_length()]
     result: dict[int, Value] = {}
     for part in subsets(parts):
-        source, target = (
-            Layout(x.threads, x.registers & ~union(parts), x.origin | part) for x in (old, new)
-        )
-        read = stage(b, held, source, target).read(target)
+        target = Layout(new.threads, new.registers & ~union(parts), new.origin | part)
+        read = stage(b, held, old, target, fixed | union(parts)).read(target)
         result |= {key: read(key) for key in target.all_keys()}
     return result.__getitem__

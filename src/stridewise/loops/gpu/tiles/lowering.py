@@ -207,7 +207,9 @@ class _Lowering:
         tiles = op.operands[: len(op.results)]
         home = self.placement.home(*tiles)
         captures = {x: self.scalar(x) for x in op.regions[0].captures()}
-        collective = Collective(self.b, op.regions[0], captures, home, [self.held(x, home) for x in tiles])
+        collective = Collective(
+            self.b, op.regions[0], captures, home, [self.held(x, home) for x in tiles]
+        )
         if op.kind is ops.scan:
             registers = collective.scan(axis_mask(tiles[0].shape, op["axis"]))
         else:
@@ -224,34 +226,40 @@ class _Lowering:
     def _places(self, access: Access, layout: Layout, vector: list[int]) -> list[Place]:
         return list(places(self.b, access, layout, layout.run(vector), self.held, self.scalar))
 
+    def _touch(self, op: Op, layout: Layout, by_leaders: bool) -> Touch:
+        arrays = frozenset(Access.of(op).view["arrays"])
+        if op.kind is ops.atomic:
+            if op["order"] != "relaxed":  # it speaks for all of the block's accesses
+                return Touch(None, writes=True)
+            if "exchange" not in op["op"] and not self.placement.uses[op.results[0]]:
+                return Touch(arrays, True, op["op"])  # such updates commute
+        # Where an element is always one thread's own, that thread's order is enough.
+        tiling = self.placement.contiguity.tiling(op) if by_leaders or not layout.copies else None
+        return Touch(arrays, op.kind is not ops.load_at, tiling and (tiling, layout.threads))
+
+    def _instruction(self, op: Op) -> tuple[OpKind, dict[str, str]]:
+        if op.kind is ops.atomic:
+            ordering = {"order": op["order"], "scope": op.attributes.get("scope", "sys")}
+            return ops.update, {"space": "global", "op": op["op"], **ordering}
+        space = "volatile" if op in self._ordered else "global"
+        if op.kind is ops.store_at:
+            return ops.store_run, {"space": space}
+        changes = self.effects.synchronizes or self.effects.written & {
+            *Access.of(op).view["arrays"]
+        }
+        return ops.load_run, {"space": space if changes else "constant"}
+
     def _access(self, op: Op) -> None:
         b, access, layout = self.b, Access.of(op), self.placement.of_access(op)
-        arrays, is_ordered = frozenset(access.view["arrays"]), op in self._ordered
         # Copies of a load that may race could disagree, and then the threads would part ways.
-        by_leaders = op.kind is not ops.load_at or is_ordered
-        tiling = self.placement.contiguity.tiling(op) if by_leaders or not layout.copies else None
-        touch = Touch(arrays, op.kind is not ops.load_at, tiling and (tiling, layout.threads))
-        kind, attributes = ops.store_run, {"space": "volatile" if is_ordered else "global"}
-        if op.kind is ops.load_at:
-            kind = ops.load_run
-            if arrays.isdisjoint(self.effects.written) and not self.effects.synchronizes:
-                attributes["space"] = "constant"
-        elif op.kind is ops.atomic:
-            kind = ops.update
-            attributes |= {
-                "op": op["op"],
-                "order": op["order"],
-                "scope": op.attributes.get("scope", "sys"),
-            }
-            if op["order"] != "relaxed":  # it speaks for the whole block's accesses
-                touch = Touch(None, writes=True)
-            elif "exchange" not in op["op"] and not self.placement.uses[op.results[0]]:
-                touch = Touch(arrays, True, op["op"])
-        sources = [self.held(tile, layout) for tile in access.elements]
+        by_leaders = op.kind is not ops.load_at or op in self._ordered
+        touch, (kind, attributes) = self._touch(op, layout, by_leaders), self._instruction(op)
+        sources, vector = (
+            [self.held(x, layout) for x in access.elements],
+            self.placement.runs[op].vector,
+        )
         results: dict[int, Value] = {}
-        for keys, address, offset, guard in self._places(
-            access, layout, self.placement.runs[op].vector
-        ):
+        for keys, address, offset, guard in self._places(access, layout, vector):
             guard = b(ops.and_, guard, b.leads(layout)) if by_leaders else guard
             elements = [source(key) for source in sources for key in keys]
             made = b.touch(touch, kind, address, guard, *elements, offset=offset, **attributes)

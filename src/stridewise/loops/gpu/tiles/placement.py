@@ -7,6 +7,7 @@ wanted.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -32,12 +33,11 @@ SECTOR = 32  # bytes
 
 
 def block_size(function: Block) -> int:
-    tiles = [x.type for op in function.walk() for x in op.results if isinstance(x.type, Tile)]
-    largest = max(tiles, key=lambda tile: tile.size, default=None)
-    size = largest.size if largest else 1
+    shapes = [x.shape for op in function.walk() for x in op.results if isinstance(x.type, Tile)]
+    size = math.prod(largest := max(shapes, key=math.prod, default=()))
     if size > LARGEST_TILE:
         raise UnsupportedError(
-            f"a tile of {largest} is too large for a GPU, where a block holds its tiles in "
+            f"a tile of shape {largest} is too large for a GPU, where a block holds its tiles in "
             f"registers: use tiles of at most {LARGEST_TILE} elements"
         )
     needed = size // MOST_ELEMENTS
@@ -60,7 +60,7 @@ class Placement:
         self.runs = {op: self.contiguity.run(op) for op in every if op.kind in ACCESSES}
         products = [op for op in every if op.kind is ops.mma]
         chained = len(products) > 1 and any(op.kind in (ops.reduce, ops.scan) for op in every)
-        self.products = {op: Product(op, self._thread_bits, chained) for op in products}
+        self.products = {op: Product.of(op, self._thread_bits, chained) for op in products}
         self.maps = {op: BitMap.of(op) for op in every if op.kind.sources}
         # Tiles of one size meet each other, so they all take the narrowest vector that any has.
         self._widths: dict[int, int] = {}

@@ -25,7 +25,7 @@ from stridewise.ir import (
     replaced,
 )
 from stridewise.loops.gpu.tiles.layouts import log2
-from stridewise.loops.gpu.tiles.products import multiplications, uses_tensor_cores
+from stridewise.loops.gpu.tiles.products import uses_tensor_cores
 from stridewise.passes.accesses import view_of
 
 FOR_THREADS = Rules()
@@ -166,7 +166,7 @@ def rolling(threads: int) -> Rules:
     def roll(b: Builder, op: Op) -> Value | None:
         *factors, total = op.operands
         depth, rank = factors[0].shape[-1], len(total.shape)
-        each = max(depth, multiplications(op) // threads)
+        each = depth * max(1, total.tile.size // threads)
         step = max(4, depth * MOST_UNROLLED // each)
         if uses_tensor_cores(op) or step >= depth:
             return None
