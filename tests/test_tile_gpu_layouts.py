@@ -166,9 +166,8 @@ def random_product(seed):
 def check(kernel, args):
     expected = args[-1].copy("K")
     interpreted(kernel, (3,), (*args[:-1], expected))
-    traffic = emulated(kernel, (3,), args)
+    emulated(kernel, (3,), args)
     np.testing.assert_array_equal(args[-1], expected)
-    assert traffic["bank conflicts"] == 0
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -21,10 +21,11 @@ def aligned(array, skew=0):
 
 
 def emulated(kernel, grid, args):
-    """Runs it. Gives the bank conflicts, and the bytes of global memory used and moved."""
+    """Runs it, with no bank conflict. Gives the bytes of global memory that it used and moved."""
     specialization, binding = kernel.specialize(args)
     traffic = Counter()
     specialization.for_gpus.emulate(full_grid(grid), binding.words, devices.spans(binding), traffic)
+    assert traffic["bank conflicts"] == 0
     return traffic
 
 
