@@ -116,6 +116,17 @@ def test_tf32_rounds_its_factors_to_nearest():
     assert (c == 1 + 2.0**-10).all()
 
 
+def test_a_matrix_times_a_vector_is_a_reduction_in_place():
+    @ct.kernel
+    def times(matrix, vector, out):
+        ct.store(out, 0, ct.load(matrix, (0, 0), (64, 128)) @ ct.load(vector, 0, 128))
+
+    args = [integers(shape, np.float32) for shape in ((64, 128), 128, 64)]
+    emulated(times, (1,), args)
+    np.testing.assert_array_equal(args[2], args[0] @ args[1])
+    assert lowered(times, args).shared_bytes <= 1024
+
+
 def test_a_long_product_of_fmas_is_a_loop():
     a, b, c = (
         integers((128, 64), np.float32),

@@ -1,26 +1,32 @@
-"""The language's own tests again, on the emulator.
+"""The language's own tests again, on the emulator, or on a GPU if that is the tests' target.
 
-It faults on any race between a block's threads, so a pass holds for every order of the warps.
+The emulator faults on any race within a block, so a pass holds for every order of the warps.
 """
 
 import importlib
 from unittest import mock
 
 import pytest
+from gpu_support import TARGET
+from tile_gpu_support import launch_on_copies
 
 from stridewise import grids
+from stridewise.tile import devices
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from NumPy's references
 
 
 @pytest.fixture(autouse=True)
-def on_the_emulator(monkeypatch):
-    monkeypatch.setenv("STRIDEWISE_TARGET", "emulator")
+def on_the_target(monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", TARGET)
+    if TARGET == "cuda":
+        monkeypatch.setattr(devices, "launch", launch_on_copies)
     with mock.patch.object(grids, "CompiledKernel", side_effect=AssertionError("ran on the CPU")):
         yield
 
 
-for part in "language", "arithmetic", "memory", "launch", "random", "jax":
+# The tests of launching and of JAX are about arrays that lie on the host.
+for part in "language", "arithmetic", "memory", "random", *["launch", "jax"] * (TARGET != "cuda"):
     for name, test in vars(importlib.import_module(f"test_tile_{part}")).items():
         if name.startswith("test_"):
             globals()[f"test_{part}{name.removeprefix('test')}"] = test

@@ -9,6 +9,7 @@ import types
 import jax
 import numpy as np
 import pytest
+import test_tile_gpu_layouts as layouts
 from gpu_support import needs_assembler
 from jax.experimental.topologies import get_topology_desc
 from mock_driver import Driver
@@ -135,6 +136,13 @@ def test_bad_launches_are_refused_before_anything_runs(cuda, monkeypatch):
         with pytest.raises(ValueError, match=f"STRIDEWISE_TARGET is {target}, but `x` is {place}"):
             ct.launch(None, (4,), scale, (array, array, 1.0, False))
     assert not cuda.launches
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_tests_of_layouts_can_run_through_the_driver(cuda, monkeypatch, seed):
+    monkeypatch.setattr(layouts, "TARGET", "cuda")
+    layouts.check(*layouts.random_product(seed))
+    assert len(cuda.launches) == 1
 
 
 def test_missing_bindings_are_named(monkeypatch):

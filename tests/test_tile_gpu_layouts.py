@@ -6,8 +6,9 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
-from gpu_support import needs_assembler
-from tile_gpu_support import aligned, assembled, emulated, interpreted
+from gpu_support import TARGET, needs_assembler
+from tile_gpu_support import aligned, assembled, emulated, on_the_gpu
+from tile_support import interpret
 
 import stridewise.tile as ct
 
@@ -142,7 +143,7 @@ def random_product(seed):
         + [(np.float32, np.float32), (ct.tfloat32, np.float32), (np.float16, np.float16)]
         + [(np.int8, np.int32), (np.float64, np.float64)]
     )
-    batch, (m, n, k) = rng.choice([1, 1, 1, 2]), rng.choices([2, 8, 16, 16, 32, 32, 64], k=3)
+    batch, (m, n, k) = rng.choice([1, 1, 1, 2]), rng.choices([1, 4, 8, 16, 16, 32, 32, 64], k=3)
     turned, trips, zero = rng.random() < 0.5, rng.randint(1, 6), ct.PaddingMode.ZERO
 
     @ct.kernel
@@ -165,8 +166,8 @@ def random_product(seed):
 
 def check(kernel, args):
     expected = args[-1].copy("K")
-    interpreted(kernel, (3,), (*args[:-1], expected))
-    emulated(kernel, (3,), args)
+    interpret((3,), kernel, (*args[:-1], expected))
+    (on_the_gpu if TARGET == "cuda" else emulated)(kernel, (3,), args)
     np.testing.assert_array_equal(args[-1], expected)
 
 

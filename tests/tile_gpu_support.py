@@ -1,12 +1,14 @@
-"""Running a tile kernel on the emulator, and looking at what it was compiled to."""
+"""Running a tile kernel on the emulator or a GPU, and looking at what it was compiled to."""
 
+import ctypes
 from collections import Counter
 
 import numpy as np
 
-from stridewise import gpu, grids
+from stridewise import gpu
 from stridewise.options import Options
 from stridewise.runtime import nvidia
+from stridewise.runtime.driver import Queue
 from stridewise.tile import devices
 from stridewise.tile.kernels import full_grid
 
@@ -29,9 +31,38 @@ def emulated(kernel, grid, args):
     return traffic
 
 
-def interpreted(kernel, grid, args):
+def on_the_gpu(kernel, grid, args):
     specialization, binding = kernel.specialize(args)
-    grids.interpret_grid(specialization.function, full_grid(grid), binding.words)
+    launch_on_copies(specialization.for_gpus, None, full_grid(grid), binding)
+
+
+def launch_on_copies(kernel, stream, grid, binding, target=None):
+    """As `devices.launch`, for host arrays, which go to GPU 0 and back at the same alignment."""
+    regions = []
+    for start, size, _ in sorted(span for span in devices.spans(binding) if span.size):
+        if regions and start < regions[-1].stop:
+            regions[-1] = range(regions[-1].start, max(regions[-1].stop, start + size))
+        else:
+            regions.append(range(start - start % 16, start + size))
+
+    def bytes_at(start, size):
+        return np.frombuffer((ctypes.c_char * size).from_address(start), np.uint8)
+
+    with Queue.open(0, 0) as queue:
+        shifts = {x: queue.upload(bytes_at(x.start, len(x))) - x.start for x in regions}
+
+        def moved(address):
+            return address + next((shift for x, shift in shifts.items() if address in x), 0)
+
+        arrays = [(x.address, x.dtype.itemsize) for _, _, x, _ in binding.arrays]
+        places = {address // size: moved(address) // size for address, size in arrays}
+        for table in binding.tables:
+            rows = np.array([[places[place], *sizes] for place, *sizes in table.tolist()])
+            places[table.ctypes.data // 8] = queue.upload(rows) // 8
+        kernel.launch(queue, grid, [places.get(word, word) for word in binding.words])
+        for start, size, writeable in devices.spans(binding):
+            if writeable and size:
+                queue.download(moved(start), bytes_at(start, size))
 
 
 def lowered(kernel, args, arch="sm_90"):

@@ -30,6 +30,7 @@ MOST_THREADS, USUAL_THREADS = 512, 128
 FEWEST_ELEMENTS, MOST_ELEMENTS = 8, 32  # of the largest tile in each thread, while threads last
 MOST_TOTALS = {True: 128, False: 64}  # of products in each thread: on tensor cores, and not
 SECTOR = 32  # bytes
+MOST_CROWDING = 8  # how many times its share of an access a thread may take, to save an exchange
 
 
 def block_size(function: Block) -> int:
@@ -82,11 +83,13 @@ class Placement:
     def of_access(self, op: Op) -> Layout:
         run, tiles = self.runs[op], op.operands[2:]
         found, size = self._best(tiles), tiles[0].tile.size
-        if found and _coalesces(found.layout, run, tiles[1].dtype.itemsize):
-            return found.layout
+        own = self._blocked(run, size)
         if self._is_factor(op):
-            return Layout.blocked(run.order(size), run.width, self._thread_bits)
-        return self._blocked(run, size)
+            own = Layout.blocked(run.order(size), run.width, self._thread_bits)
+        if found and _coalesces(found.layout, run, tiles[1].dtype.itemsize):
+            crowding = len(found.layout.all_keys()) // len(own.all_keys())
+            return found.layout if crowding <= MOST_CROWDING else own
+        return own
 
     def as_factor(self, tile: Value) -> Layout:
         """The layout in which a product will want a tile."""

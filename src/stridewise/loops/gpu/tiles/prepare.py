@@ -151,6 +151,17 @@ def skip_nan_natively(b: Builder, op: Op) -> Value | None:
 
 
 @FOR_THREADS.on(ops.mma)
+def reduce_with_vector(b: Builder, op: Op) -> Value | None:
+    """With one row or column, the matrix is read only once: it may stay where it was loaded."""
+    left, right, total = op.operands
+    if 1 not in total.shape[-2:] or total.dtype in (F16, BF16):
+        return None
+    batch = tuple(range(rank := len(total.shape) - 2))
+    axes = {"batch": (batch, batch), "contracted": ((rank + 1,), (rank,))}
+    return b(ops.add, b(ops.dot, left, right, dtype=total.dtype, **axes), total)
+
+
+@FOR_THREADS.on(ops.mma)
 def total_in_f32(b: Builder, op: Op) -> Value | None:
     left, right, total = op.operands
     if total.dtype not in (F16, BF16):
