@@ -7,6 +7,7 @@ sides take turns, and times are medians. The exit status is 1 if a test or a res
 """
 
 import argparse
+import importlib.util
 import os
 import shutil
 import statistics
@@ -91,11 +92,17 @@ def other_commands(target):
     """By name: the tests, the same under NVIDIA's memory checker, and the tile kernels' race."""
     pytest = [sys.executable, "-m", "pytest"]
     commands = {"tests": [*pytest, *sorted(map(str, ROOT.glob("tests/test_*gpu*.py")))]}
-    if target == "cuda" and (sanitizer := shutil.which("compute-sanitizer")):
-        checked = [*pytest, str(ROOT / "tests" / "test_gpu.py")]
+    if target != "cuda":
+        return commands
+    if sanitizer := shutil.which("compute-sanitizer"):
+        checked = [*pytest, "tests/test_gpu.py"]
         commands["compute-sanitizer"] = [sanitizer, "--error-exitcode", "1", *checked]
-    elif target == "cuda":
+    else:
         print("compute-sanitizer is not on the PATH, so memory accesses go unchecked")
+    if importlib.util.find_spec("torch"):
+        commands["tile kernels"] = [sys.executable, "benchmarks/tile_gpu.py"]
+    else:
+        print("PyTorch is not installed, so tile kernels are not timed")
     return commands
 
 

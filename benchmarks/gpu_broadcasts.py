@@ -1,6 +1,6 @@
 """What warp broadcasts do to the assembler's code. It needs ptxas and nvdisasm, and no GPU.
 
-    python benchmarks/gpu_broadcasts.py [--arch sm_90] [--workloads]
+    python benchmarks/gpu_broadcasts.py [--arch sm_90]
 
 The kernels are written in the loop-level IR, with sizes that come at run time, for a block of
 16 x 8 threads. There the assembler cannot see that (tx + 16 * ty) >> 5 is one number in each warp.
@@ -13,10 +13,7 @@ import itertools
 import operator
 import sys
 
-import jax
-from workloads import WORKLOADS
-
-from stridewise import frontend, gpu, splice
+from stridewise import gpu
 from stridewise.errors import Error
 from stridewise.ir import F32, I32, I64, Buffer, Builder, Tile, ops
 from stridewise.ir.ops import WARP, Kernel
@@ -194,15 +191,6 @@ def assembled(kernel, mode, arch):
     return nvidia.assemble(gpu.ptx(placed(kernel, mode, arch)), arch)
 
 
-def kernels_of(work):
-    module = frontend.parse_module(jax.jit(work.fn).lower(*work.args).as_text(), "workload")
-    callees = frontend.functions(module)
-    with module.context, module.operation.location:
-        _, found = splice.partition(callees["main"], callees, "workload", everything=False)
-    options = Options(False, "cuda", "never")
-    return [k for r in found.regions for k in gpu.compile_region(r.function, options).decisions]
-
-
 def row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
@@ -217,38 +205,19 @@ def kernel_table(arch):
         row(name, *changes, "broadcasts" if gpu.pays(never, always) else "does not")
 
 
-def workload_table(arch):
-    """Gives the number of kernels in which `auto` is worse than `never`."""
-    row("workload", "kernels", "with a root", "`always` is longer", "`auto` broadcasts")
-    row("---", *["--:"] * 4)
-    worse = 0
-    for name, build in WORKLOADS.items():
-        kernels = kernels_of(build("full"))
-        rooted = [kernel for kernel in kernels if placed(kernel, "always", arch) is not kernel]
-        longer = chosen = 0
-        for kernel in rooted:
-            never, always = (assembled(kernel, mode, arch) for mode in ("never", "always"))
-            longer += always.hot > never.hot
-            if placed(kernel, "auto", arch) is not kernel:
-                chosen += 1
-                worse += not gpu.pays(never, assembled(kernel, "auto", arch))
-        row(name, len(kernels), len(rooted), longer, chosen)
-    return worse
+def announce(arch):
+    """Prints what is counting, or exits if nothing can."""
+    try:
+        nvidia.check_architecture(arch)
+    except Error as error:
+        sys.exit(str(error))
+    if not (version := nvidia.assembler_version()):
+        sys.exit(f"ptxas and nvdisasm were not found; {nvidia.INSTALL}")
+    print(f"ptxas {version.split(', V')[1].split()[0]}, {arch}\n")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--arch", default=Options.arch)
-    parser.add_argument("--workloads", action="store_true", help="their kernels, at full size")
-    arguments = parser.parse_args()
-    try:
-        nvidia.check_architecture(arguments.arch)
-        if not (version := nvidia.assembler_version()):
-            sys.exit(f"ptxas and nvdisasm were not found; {nvidia.INSTALL}")
-        print(f"ptxas {version.split(', V')[1].split()[0]}, {arguments.arch}\n")
-        if not arguments.workloads:
-            kernel_table(arguments.arch)
-        elif worse := workload_table(arguments.arch):
-            sys.exit(f"auto is worse than never in {worse} kernels")
-    except Error as error:
-        sys.exit(str(error))
+    announce(arch := parser.parse_args().arch)
+    kernel_table(arch)

@@ -1,9 +1,13 @@
 """The code for a GPU, as NVIDIA's assembler and XLA's own compiler for GPUs take it."""
 
+import dataclasses
 import functools
 import importlib.util
+import itertools
 import re
+import sys
 
+import gpu as benchmark
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -12,6 +16,7 @@ import pytest
 from gpu_broadcasts import assembled as assembled_with
 from gpu_broadcasts import placed
 from gpu_support import (
+    TARGET,
     assembled,
     for_cuda,
     needs_assembler,
@@ -59,9 +64,9 @@ def test_workloads_assemble_without_spills(name):
 @pytest.mark.parametrize(
     "name", [name for name in OURS if name not in ("kalman_scan", "particles")]
 )
-def test_workloads_pass_over_memory_less_than_twice_a_step(name):
+def test_workloads_pass_over_memory_about_once_a_step(name):
     program, least = at_full_size(name)
-    assert bytes_moved(program.plan) < 2 * least
+    assert bytes_moved(program.plan) < 1.35 * least
 
 
 @needs_assembler
@@ -76,7 +81,7 @@ def test_the_flat_lattice_is_one_kernel_a_step():
 @needs_assembler
 @pytest.mark.parametrize("name", ["im2col", "diff_norm"])
 def test_auto_is_no_worse_than_never(name):
-    """benchmarks/gpu_broadcasts.py --workloads checks them all."""
+    """benchmarks/gpu_counts.py checks them all."""
     kernel = next(iter(at_full_size(name)[0].decisions))
     assert placed(kernel, "always", "sm_90") is not kernel
     never, auto = (assembled_with(kernel, mode, "sm_90") for mode in ("never", "auto"))
@@ -251,3 +256,21 @@ def test_emit_needs_no_gpu(cli, stage, word):  # noqa: F811
 def test_emit_refuses(cli, words, message):  # noqa: F811
     status, _, err = cli("emit", "p.mlir", *words)
     assert status == 1 and message in err
+
+
+def test_the_command_for_a_real_gpu_says_what_it_lacks(monkeypatch):
+    for module in jax_integration, benchmark:
+        monkeypatch.setattr(module, "gpu_architecture", lambda: None)
+    with pytest.raises(SystemExit, match="finds no NVIDIA GPU"):
+        benchmark.main([])
+
+
+@pytest.mark.skipif(TARGET != "emulator", reason="this run is the command's own")
+def test_that_command_times_what_is_right_and_reports_what_is_not(monkeypatch, capsys):
+    wrong = dataclasses.replace(WORKLOADS["halo"]("small"), fn=lambda _: jnp.full(3, next(serials)))
+    serials, failing = itertools.count(), [sys.executable, "-c", "raise SystemExit(1)"]
+    monkeypatch.setitem(WORKLOADS, "halo", lambda _: wrong)
+    monkeypatch.setattr(benchmark, "other_commands", lambda _: {"tests": failing})
+    with pytest.raises(SystemExit, match="failed: tests, halo"):
+        benchmark.main(["im2col", "halo", "--target=emulator", "--size=small", "--seconds=0"])
+    assert re.search(r"im2col \| \d.*halo \| WRONG.*mean of 1", capsys.readouterr().out, re.DOTALL)

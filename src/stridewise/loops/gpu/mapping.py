@@ -28,7 +28,7 @@ RARE_EDGES = 64 * WARP  # threads from one edge to the next, if few warps are to
 
 
 @dataclass(frozen=True)
-class Mapping:
+class ThreadMapping:
     """Teams of threads fill `shape`. Each takes `turns` points along `axis`, or else a vector."""
 
     shape: Shape
@@ -49,27 +49,27 @@ class Mapping:
         return [self.point(team, turn) for turn in range(self.turns)]
 
 
-def choose_mapping(sweep: Sweep, target: Target) -> Mapping:
+def choose_mapping(sweep: Sweep, target: Target) -> ThreadMapping:
     extents = sweep.extents
     if (team := team_of(sweep.stages[0])) > 1:
-        return Mapping(extents, team)
+        return ThreadMapping(extents, team)
     if (width := _width(sweep)) > 1:
-        return Mapping((*extents[:-1], extents[-1] // width), width=width)
+        return ThreadMapping((*extents[:-1], extents[-1] // width), width=width)
     work = terms.operations(*terms_at(sweep, [middle(extents)]))
     turns, points = 4 if work <= LIGHT else 2 if work <= MEDIUM else 1, math.prod(extents)
     stores = sum(bool(stage.store) for stage in sweep.stages)
     while turns > 1 and (turns * stores > MOST_STORES or points < turns * target.threads):
         turns //= 2
     if turns == 1:
-        return Mapping(extents)
+        return ThreadMapping(extents)
     for axis, extent in reversed([*enumerate(extents)]):
         if math.prod(extents[axis + 1 :]) >= WARP and -extent % turns <= extent // 8:
             shape = replaced(extents, axis, -(-extent // turns))
-            return Mapping(shape, turns=turns, axis=axis, adjacent=True)
+            return ThreadMapping(shape, turns=turns, axis=axis, adjacent=True)
     axis = max(range(len(extents)), key=extents.__getitem__)
     count = -(-extents[axis] // turns)
     count += -count % WARP if count >= RARE_EDGES else 0  # so that every turn starts aligned
-    return Mapping(replaced(extents, axis, count), turns=turns, axis=axis)
+    return ThreadMapping(replaced(extents, axis, count), turns=turns, axis=axis)
 
 
 def _width(sweep: Sweep) -> int:
@@ -98,7 +98,7 @@ def _width(sweep: Sweep) -> int:
     return width
 
 
-def interior(sweep: Sweep, mapping: Mapping, target: Target) -> Sequence[range]:
+def interior(sweep: Sweep, mapping: ThreadMapping, target: Target) -> Sequence[range]:
     """The teams that need no test for an edge, but for edges that many warps would meet."""
     shape, spans = mapping.shape, [*map(range, mapping.shape)]
     if mapping.width > 1 or math.prod(shape) * mapping.team < target.threads:

@@ -1,0 +1,62 @@
+"""Count what the workloads become on a GPU, at full size. It needs ptxas and nvdisasm, and no GPU.
+
+    python benchmarks/gpu_counts.py [NAME ...] [--arch sm_90]
+
+The exit status is 1 if a kernel spills, or if warp_broadcast="auto" is worse than "never" in one.
+"""
+
+import argparse
+import sys
+
+import jax
+from gpu_broadcasts import announce, assembled, placed, row
+from workloads import WORKLOADS
+
+from stridewise import frontend, gpu, splice
+from stridewise.loops.plan import Loop
+from stridewise.loops.summary import bytes_moved, sweeps_of
+from stridewise.options import Options
+
+NAMES = [name for name in WORKLOADS if name != "mlp"]  # its dots stay with XLA
+
+
+def program_of(work):
+    module = frontend.parse_module(jax.jit(work.fn).lower(*work.args).as_text(), "workload")
+    callees = frontend.functions(module)
+    with module.context, module.operation.location:
+        _, found = splice.partition(callees["main"], callees, "workload", everything=True)
+    (region,) = found.regions
+    return gpu.compile_region(region.function, Options(False, "cuda", "never"))
+
+
+def count(name, arch):
+    """Prints the workload's row, and gives the number of its kernels that fail."""
+    program = program_of(work := WORKLOADS[name]("full"))
+    bodies = [step.passes[0].body for step in program.plan.steps if isinstance(step, Loop)]
+    each_step = sum(len([*sweeps_of(plan)]) for plan in bodies or [program.plan])
+    registers, rooted, longer, chosen, failed = 0, 0, 0, 0, 0
+    for kernel in program.decisions:
+        never, auto = (assembled(kernel, mode, arch) for mode in ("never", "auto"))
+        if placed(kernel, "always", arch) is not kernel:
+            rooted += 1
+            longer += assembled(kernel, "always", arch).hot > never.hot
+        registers, chosen = max(registers, auto.registers), chosen + (auto != never)
+        failed += bool(auto.spilled) or not (auto == never or gpu.pays(never, auto))
+    traffic = bytes_moved(program.plan) / work.min_bytes
+    row(name, each_step, f"{traffic:.2f}", registers, rooted, longer, chosen)
+    return failed
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", help="default: all")
+    parser.add_argument("--arch", default=Options.arch)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"there is no {unknown.pop()}; choose from {', '.join(NAMES)}")
+    announce(options.arch)
+    titles = "kernels a step", "traffic", "registers", "with a root", "`always` longer", "`auto`"
+    row("workload", *titles)
+    row("---", *["--:"] * len(titles))
+    if failed := sum(count(name, options.arch) for name in options.names or NAMES):
+        sys.exit(f"{failed} kernels spill, or are worse for their broadcasts")
