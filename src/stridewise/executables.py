@@ -64,7 +64,8 @@ class Runnable:
             self._tile(type)
         with module.context, ir.Location.unknown():
             if ours and settled:
-                splice.compile_function(function, frontend.functions(module), file, settled)
+                callees = frontend.functions(module)
+                self._kernels = splice.compile_function(function, callees, file, settled)
             _make_main(module, function)
         self.executable = Executable(module, file, platform)
 

@@ -35,10 +35,10 @@ class CompiledKernel:
         self.function, self._effects = function, effects
         with exclusive():
             key = pipeline.kernel_key(function, target, {})
-            descriptor = native.load_kernel(
+            self._code = native.load_kernel(
                 key, lambda: pipeline.finish(pipeline.grid_nests(function, target), target)
             )
-            self._launch = Launcher(descriptor, 1 if effects.prints else target.threads)
+            self._launch = Launcher(self._code.descriptor, 1 if effects.prints else target.threads)
         self._words = ctypes.c_uint64 * (len(function.arguments) + LAUNCH_WORDS)
 
     def run(self, grid: Shape, words: Sequence[int]) -> None:

@@ -45,6 +45,8 @@ class Recipe(NamedTuple):
     static: dict[str, Any]  # `static_argnums` and `static_argnames`
 
 
+# A module may be compiled for as long as it lives. After that, the executable holds its kernels.
+_kernels: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
 _recipes: weakref.WeakKeyDictionary[Any, Recipe] = weakref.WeakKeyDictionary()
 
 
@@ -172,7 +174,7 @@ def _lower_jit(context: Any, *args: Any, name: str, **params: Any) -> Any:
     callees = frontend.functions(module.module)
     copy = callees[call.attributes["callee"].value].clone(ip=module.ip).operation
     call.attributes["callee"] = ir.FlatSymbolRefAttr.get(module.symbol_table.insert(copy).value)
-    splice.compile_function(
+    kernels = splice.compile_function(
         copy,
         callees,
         mark[4],
@@ -180,7 +182,7 @@ def _lower_jit(context: Any, *args: Any, name: str, **params: Any) -> Any:
         local=_is_local(module.axis_context),
         donated=[k for k, operand in enumerate(call.operands) if _is_donated(operand)],
     )
-    recycling.redirect(copy)
+    _kernels.setdefault(module.module, []).extend([kernels, recycling.redirect(copy)])
     return results
 
 

@@ -35,7 +35,6 @@ _ADDRESS = jax.ShapeDtypeStruct((2,), np.uint32)
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 _unclaimed: dict[int, NDArray] = {}  # what kernels have written, by address
-_redirections: dict[str, _Redirection] = {}
 _thread = threading.local()
 
 
@@ -100,8 +99,12 @@ def _key_of(op: Any) -> str:
     return str(op.attributes[name][bridge.KEY_ATTRIBUTE].value)
 
 
-def redirect(function: Any) -> None:
-    """In a compiled function, let each kernel give the addresses of its marked results."""
+def redirect(function: Any) -> list[native.Code]:
+    """In a compiled function, let each kernel give the addresses of its marked results.
+
+    The new kernels must be kept until XLA has compiled the function.
+    """
+    made = []
     marked: dict[Any, dict[int, Any]] = {}
     refused = []
     for marker in (op for op in frontend.nested_ops(function) if _key_of(op).startswith(_MARKER)):
@@ -117,9 +120,9 @@ def redirect(function: Any) -> None:
         olds = [markers[k].result if k in markers else x for k, x in enumerate(call.results)]
         sizes = {len(call.operands) + k: _bytes(call.results[k].type) for k in sorted(markers)}
         key = f"{_key_of(call)} {sizes}"
-        if key not in _redirections:
-            _redirections.setdefault(key, _Redirection(native.descriptors[_key_of(call)], sizes))
-        native.descriptors[key] = ctypes.addressof(_redirections[key].descriptor)
+        wrapper = _Redirection(native.kernels[_key_of(call)], sizes)
+        code = native.Code(ctypes.addressof(wrapper.descriptor), wrapper)
+        made.append(native.kernels.setdefault(key, code))
         with ir.InsertionPoint(call), call.location:
             types, attributes = [old.type for old in olds], {bridge.KEY_ATTRIBUTE: key}
             new = stablehlo.custom_call(bridge.TARGET, [*call.operands], types, attributes, {})
@@ -127,6 +130,7 @@ def redirect(function: Any) -> None:
             old.replace_all_uses_with(result)
         for op in (*markers.values(), call):
             op.erase()
+    return made
 
 
 def _has_aliases(call: Any) -> bool:
@@ -141,8 +145,9 @@ def _bytes(type: Any) -> int:
 class _Redirection:
     """A descriptor whose kernel first swaps some buffers, by number, for the pool's memory."""
 
-    def __init__(self, descriptor: int, sizes: dict[int, int]) -> None:
-        _, *needs, unadvised = native.words(descriptor)[:5]
+    def __init__(self, code: native.Code, sizes: dict[int, int]) -> None:
+        self._code = code
+        _, *needs, unadvised = native.words(code.descriptor)[:5]
         self._kernel, self._sizes, self._entry = _Kernel(unadvised), sizes, _Kernel(self._run)
         entry = ctypes.cast(self._entry, ctypes.c_void_p).value or 0
         self.descriptor = (ctypes.c_uint64 * 4)(entry, *needs)

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
 
 from stridewise import frontend, gpu, pipeline
 from stridewise.backend import stablehlo
-from stridewise.errors import Error, UnsupportedError
+from stridewise.errors import Error, InputError, UnsupportedError
 from stridewise.exclusion import exclusive
 from stridewise.ir import Block, Builder, Op, Value, ops
 from stridewise.loops import Aliases
 from stridewise.options import Options
 from stridewise.passes.partition import Partition, Region
 
-# Writes what computes a region into the module, given its operands and its results' types.
-Writer = Callable[[list[Any], list[Any]], Sequence[Any]]
+
+class Writer(NamedTuple):
+    """Writes what computes a region into the module, given its operands and its results' types."""
+
+    write: Callable[[list[Any], list[Any]], Sequence[Any]]
+    code: object = None  # what those calls need to stay loaded
 
 
 def partition(
@@ -70,19 +75,51 @@ def compile_function(
     *,
     local: bool = True,
     donated: Sequence[int] = (),
-) -> None:
+) -> object:
+    """The result holds the kernels. Keep it until XLA has compiled the function."""
+    kept: list[object] = []
+    faults: list[tuple[str, Exception]] = []
+
+    @contextlib.contextmanager
+    def guarded(place: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as fault:
+            faults.append((place, fault))
+
     with exclusive():
-        everything = not options.fallback
-        program, found = partition(function, callees, file, everything=everything, local=local)
-        if everything:
-            _refuse_leftovers(program, found, local)
-        handles, heirs = dict(program.handles), _heirs(program.function, donated)
-        for region in found.regions:
-            if writer := _compiled(region, _aliases(region, heirs), options):
-                _replace(region, writer, program, handles)
-        for op in reversed(list(frontend.nested_ops(function))):
-            if len(op.results) and stablehlo.is_unused(op) and frontend.is_pure(op, callees):
-                op.erase()
+        everything, found = not options.fallback, None
+        with guarded(file):
+            program, found = partition(function, callees, file, everything=everything, local=local)
+        if found:
+            if everything:
+                _refuse_leftovers(program, found, local)
+            handles, heirs = dict(program.handles), _heirs(program.function, donated)
+            for region in found.regions:
+                writer = None
+                with guarded(region.function.ops[-1].origin.place):
+                    writer = _compiled(region.function, _aliases(region, heirs), options)
+                if writer:
+                    _replace(region, writer, program, handles)
+                    kept.append(writer.code)
+            for op in reversed(list(frontend.nested_ops(function))):
+                if len(op.results) and stablehlo.is_unused(op) and frontend.is_pure(op, callees):
+                    op.erase()
+    if faults:
+        _report(*faults[0], options)
+    return kept
+
+
+def _report(place: str, fault: Exception, options: Options) -> None:
+    if isinstance(fault, InputError):  # the program's fault, and not ours
+        raise fault
+    message = (
+        f"{place}: a fault in Stridewise's compiler ({fault!r}); please report it to the project, "
+        "with the text of `jax.jit(function).lower(*arguments).as_text()`"
+    )
+    if not options.fallback:
+        raise Error(message) from fault
+    warnings.warn(f"{message}. XLA runs this part instead.", RuntimeWarning, stacklevel=2)
 
 
 def _heirs(function: Block, donated: Sequence[int]) -> dict[Value, Value]:
@@ -107,21 +144,8 @@ def _aliases(region: Region, heirs: Mapping[Value, Value]) -> Aliases:
     return {k: j for j, k in owners.items()}
 
 
-def _compiled(region: Region, aliases: Aliases, options: Options) -> Writer | None:
-    function = region.function
-    try:
-        return (
-            _for_gpu(function, aliases, options) if options.is_gpu else _for_cpu(function, aliases)
-        )
-    except Exception as fault:
-        message = (
-            f"{function.ops[-1].origin.place}: a fault in Stridewise's compiler ({fault!r}); "
-            "please report it, with this program"
-        )
-        if not options.fallback:
-            raise Error(message) from fault
-        warnings.warn(f"{message}. XLA runs this part instead.", RuntimeWarning, stacklevel=2)
-        return None
+def _compiled(function: Block, aliases: Aliases, options: Options) -> Writer:
+    return _for_gpu(function, aliases, options) if options.is_gpu else _for_cpu(function, aliases)
 
 
 def _for_cpu(function: Block, aliases: Aliases) -> Writer:
@@ -129,11 +153,13 @@ def _for_cpu(function: Block, aliases: Aliases) -> Writer:
 
     target = pipeline.host_target()
     key = pipeline.kernel_key(function, target, aliases)
-    bridge.load_kernel(key, lambda: pipeline.llvm(function, target, aliases=aliases))
+    code = bridge.load_kernel(key, lambda: pipeline.llvm(function, target, aliases=aliases))
     attributes = {bridge.KEY_ATTRIBUTE: key}
-    return lambda operands, types: (
-        stablehlo.custom_call(bridge.TARGET, operands, types, attributes, aliases).results
-    )
+
+    def write(operands: list[Any], types: list[Any]) -> Any:
+        return stablehlo.custom_call(bridge.TARGET, operands, types, attributes, aliases).results
+
+    return Writer(write, code)
 
 
 def _for_gpu(function: Block, aliases: Aliases, options: Options) -> Writer:
@@ -166,16 +192,16 @@ def _for_gpu(function: Block, aliases: Aliases, options: Options) -> Writer:
             program.host, handles, {ops.launch: launch, ops.uninitialized: allocate}
         )
 
-    return write
+    return Writer(write)
 
 
 def _replace(
-    region: Region, write: Writer, program: frontend.Program, handles: dict[Any, Any]
+    region: Region, writer: Writer, program: frontend.Program, handles: dict[Any, Any]
 ) -> None:
     before = region.before.origin.outermost if region.before else program.terminators[region.block]
     old = [handles[value] for value in region.outputs]
     with ir.InsertionPoint(before), region.function.ops[-1].origin.outermost.location:
-        results = write([handles[value] for value in region.inputs], [x.type for x in old])
+        results = writer.write([handles[value] for value in region.inputs], [x.type for x in old])
     for value, replaced, result in zip(region.outputs, old, results, strict=True):
         stablehlo.replace_uses_from(replaced, result, before)
         handles[value] = result

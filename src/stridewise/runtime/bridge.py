@@ -1,7 +1,7 @@
 """One XLA FFI target for all kernels. A call names its kernel by key, and never by address.
 
 XLA instantiates each call site once, when it builds or loads an executable. That stage is Python:
-it finds the kernel, and stores its address as the site's state. Executing is `handler.ll`.
+it finds the kernel, and stores its descriptor as the site's state. Executing is `handler.ll`.
 """
 
 from __future__ import annotations
@@ -25,12 +25,13 @@ _ERROR_CREATE, _STATE_SET = 6, 13  # words of XLA_FFI_Api
 _INTERNAL = 13  # an error code
 
 _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+_Site = ctypes.c_uint64 * 4  # a copy of a descriptor, whose first word `@forget` clears
 
 
-def load_kernel(key: str, make_llvm: Callable[[], str]) -> None:
-    """Make a kernel callable from XLA under this key."""
-    _bridge()
-    native.load_kernel(key, make_llvm)
+def load_kernel(key: str, make_llvm: Callable[[], str]) -> native.Code:
+    """Make a kernel callable from XLA under this key. Keep the result until XLA has compiled."""
+    _bridge().release_forgotten()
+    return native.load_kernel(key, make_llvm)
 
 
 def _call_api(frame: Any, slot: int, *fields: int) -> Any:
@@ -63,6 +64,8 @@ class _Bridge:
     def __init__(self) -> None:
         names = "execute", "forget", "handshake", "state_type"
         execute, forget, handshake, self.state_type = map(native.handler().__getitem__, names)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # even while Python shuts down
+        self.sites: dict[int, tuple[Any, native.Code]] = {}
         self.instantiate = _Handler(self._instantiate)
         words(handshake)[0] = ctypes.cast(self.instantiate, ctypes.c_void_p).value
         self.type_info = (ctypes.c_uint64 * 3)(24, 0, forget)
@@ -80,11 +83,17 @@ class _Bridge:
         frame = words(address)
         if answer_handshake(frame, words(self.state_type)[0]):
             return None
-        if (key := key_in(frame)) not in native.descriptors:
-            return error(frame, f"kernel {key} was not compiled in this process")
-        return _call_api(
-            frame, _STATE_SET, frame[_CONTEXT], 0, self.state_type, native.descriptors[key]
-        )
+        if not (code := native.kernels.get(key := key_in(frame))):
+            return error(frame, f"kernel {key} was not compiled in this process, or has been freed")
+        site = _Site.from_buffer_copy(_Site.from_address(code.descriptor))
+        self.sites[address := ctypes.addressof(site)] = site, code
+        return _call_api(frame, _STATE_SET, frame[_CONTEXT], 0, self.state_type, address)
+
+    def release_forgotten(self) -> None:
+        """XLA destroys an executable on any thread, after its last call, so Python only follows."""
+        for address, (site, _) in self.sites.copy().items():
+            if not site[0]:
+                self.sites.pop(address, None)
 
 
 _bridge = functools.cache(_Bridge)

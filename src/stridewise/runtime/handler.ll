@@ -391,7 +391,9 @@ exit:
   ret void
 }
 
+; XLA has destroyed the executable that this call site was in. Python may now unload its kernel.
 define void @forget(ptr %state) {
+  store atomic i64 0, ptr %state release, align 8
   ret void
 }
 

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
-
-_library_names = (f"library{number}" for number in itertools.count())  # ORC takes no name twice
-_libraries: list[Any] = []  # code is unmapped when its tracker is collected
 
 
 @dataclass(frozen=True)
@@ -79,9 +75,16 @@ def _optimized(text: str, machine: Any) -> Any:
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
-    builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
+    run_passes(module, machine, tuning)
     return module
+
+
+def run_passes(module: Any, machine: Any, tuning: Any) -> None:
+    builder = llvm.create_pass_builder(machine, tuning)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    llvm.NewPassManager._dispose(passes)  # llvmlite 0.50 never does, and loses 50 kB each time
+    passes.detach()
 
 
 def compile_object(text: str) -> bytes:
@@ -94,17 +97,18 @@ def compile_assembly(text: str, processor: Processor) -> str:
     return str(machine.emit_assembly(_optimized(text, machine)))
 
 
-@functools.cache
-def _linker() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+class Library:
+    """An object, linked into the process for as long as this lives.
 
+    Each has a linker of its own, as a shared one keeps something of every library for good.
+    """
 
-def link(image: bytes, *symbols: str) -> list[int]:
-    """Load an object for good, and give the addresses of these symbols."""
-    builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-    for symbol in symbols:
-        builder.export_symbol(symbol)
-    _libraries.append(library := builder.link(_linker(), next(_library_names)))
-    return [library[symbol] for symbol in symbols]
+    def __init__(self, image: bytes, *symbols: str) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        tracker = builder.link(llvm.create_lljit_compiler(suppress_errors=True), "library")
+        self._tracker = tracker  # it holds the linker
+        self.addresses: dict[str, int] = {symbol: tracker[symbol] for symbol in symbols}

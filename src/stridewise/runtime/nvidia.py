@@ -16,7 +16,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from stridewise.errors import InputError, UnsupportedError
+from stridewise.errors import Error, InputError, UnsupportedError
+from stridewise.runtime.machine import run_passes
 
 INSTALL = "install the extra: pip install 'stridewise[cuda]'"
 OLDEST = "sm_80"  # PTX for it assembles for every later architecture
@@ -75,15 +76,14 @@ def compile_ptx(text: str) -> str:
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_unrolling = False  # the assembler does that
-    builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
+    run_passes(module, machine, tuning)
     return str(machine.emit_assembly(module))
 
 
 def _run(tool: str, *arguments: str | Path) -> str:
     done = subprocess.run([_required(f"bin/{tool}"), *arguments], capture_output=True, text=True)
     if done.returncode:
-        raise InputError(f"{tool}: {' '.join(done.stderr.split())[:300]}")
+        raise Error(f"{tool}: {' '.join(done.stderr.split())[:300]}")
     return done.stdout + done.stderr
 
 

@@ -20,13 +20,14 @@ from stridewise.index import Shape
 from stridewise.loops.grid_call import Address, lower_call
 from stridewise.options import Options
 from stridewise.passes.accesses import Effects
-from stridewise.runtime import bridge, cache
+from stridewise.runtime import bridge, cache, native
 from stridewise.tile import gpu_calls, kernels
 from stridewise.tile.buffers import AbstractArray
 
 __all__ = ["InputOutput", "OutputPlaceholder", "cutile_call"]
 
 _STATUS = AbstractArray(ir.U32, (2,), writeable=True)  # a word, but JAX may lack 64-bit dtypes
+_traced: set[native.Code] = set()  # kept for good: a trace that names one may be lowered any time
 
 
 @dataclasses.dataclass
@@ -97,7 +98,7 @@ def _load_for_cpu(function: ir.Block, grid: Shape, words: list[Any], buffers: _B
 
     with exclusive():
         key = cache.key_of(pipeline.kernel_key(function, target, {}), repr(layout))
-        bridge.load_kernel(key, make_llvm)
+        _traced.add(bridge.load_kernel(key, make_llvm))
     return key
 
 
