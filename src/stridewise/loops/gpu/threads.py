@@ -182,9 +182,7 @@ class _KernelEmitter:
         frame.thread = _Thread(frame, _LANE, first, self.mapping.width, VECTOR_BYTES)
         frame.uses = Counter(x for t in terms.walk(*terms_at(sweep, points)) for x in t.children)
         elements = [(s, p, place_of(sweep, s, p)) for p in points for s in sweep.stages]
-        made: dict[
-            Hashable, Mapping, Sequence[Value]
-        ] = {}  # the two folds of an argmax are one loop
+        made: dict[Hashable, Sequence[Value]] = {}  # the two folds of an argmax are one loop
         for stage, _, place in elements:
             if team_of(stage) > 1 and isinstance(fold := terms.at(stage.body, place), Fold):
                 if (key := (fold.children, fold.count)) not in made:
