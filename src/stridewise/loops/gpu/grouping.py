@@ -6,12 +6,12 @@ kernel. One that is read at several is computed again at each, while that is che
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
 from stridewise.loops import terms
-from stridewise.loops.gpu.points import lagging, middle, needed, team_of
+from stridewise.loops.gpu.points import adds_atomically, lagging, middle, needed, team_of
 from stridewise.loops.plan import Nest, Stage, Sweep, box_of, spans_of
 from stridewise.loops.terms import Access, Array, Fold, Source
 
@@ -21,8 +21,10 @@ OPERATIONS_A_BYTE = 5  # half of what a GPU can do in the time that it moves a b
 
 
 class OpenKernel:
-    def __init__(self, first: Stage) -> None:
-        self.first, self.stages = first, [first]
+    """`first` gives the domain. `results` are the arrays that are wanted beyond the block."""
+
+    def __init__(self, first: Stage, results: Collection[Array] | None = None) -> None:
+        self.first, self.stages, self.results = first, [first], results
         self.per_row: set[Stage] = set()
         self.rank = len(first.spans)
         self.lags: dict[Source, Shape] = {first: (0,) * self.rank}
@@ -40,18 +42,37 @@ class OpenKernel:
         inner = [access for access in stage.accesses if access.source in self.lags]
         if team_of(self.first) > 1:
             admitted = self._joins_team(stage, inner)
+        elif team_of(stage) > 1:
+            admitted = bool(inner) and self._forms_team(stage)
         else:
-            admitted = team_of(stage) == 1 and self._joins_thread(stage, inner)
+            admitted = self._joins_thread(stage, inner)
         self.stages += [stage] * admitted
         return admitted
 
     def _conflicts(self, stage: Stage) -> bool:
-        """Threads run in no order, so none may read an array that a kernel changes."""
+        """Threads run in no order, so none may read an array that a kernel changes.
+
+        Atomic additions need no order, and may go on from each other if only their sum is wanted.
+        """
         stores = [other.store for other in self.stages if other.store]
         changed = {array for store in stores for array in (store.array, store.base)}
         base = stage.store and stage.store.base
         touched = any(base in other.reads for other in self.stages)
-        return touched or not changed.isdisjoint(stage.reads)
+        sums = {x for other in self.stages if adds_atomically(other) for x in other.writes}
+        is_wanted = self.results is None or base in self.results
+        goes_on = base in sums and not is_wanted and adds_atomically(stage)
+        read = [access.source for access in stage.accesses] if goes_on else stage.reads
+        return touched or not changed.isdisjoint(read)
+
+    def _forms_team(self, fold: Stage) -> bool:
+        """What is here so far becomes the rows of a fold's team, if all of it can."""
+        team = OpenKernel(fold, self.results)
+        for stage in (*self.stages, fold):
+            inner = [access for access in stage.accesses if access.source in self.lags]
+            if not team._joins_team(stage, inner):
+                return False
+        self.first, self.rank, self.lags, self.circles = fold, team.rank, team.lags, team.circles
+        return True
 
     def _joins_team(self, stage: Stage, inner: list[Access]) -> bool:
         """A team takes folds, what follows from them, and rows about as long as theirs."""

@@ -67,13 +67,10 @@ class _Host:
         return [self._value(array, scope) for array in plan.results]
 
     def _launch(self, sweep: Sweep, scope: Scope) -> dict[Array, Value]:
-        overwritten = self.overwritten[sweep]
+        counters, reads, writes, _, starts = taken = operands_of(sweep, self.overwritten[sweep])
         if sweep not in self.kernels:
-            self.kernels[sweep] = self.finish(make_kernel(sweep, self.target, overwritten))
-        counters, reads, writes = operands_of(sweep, overwritten)
-        bases = {s.store.array: s.store.base for s in sweep.stages if s.store}
-        bases |= {new: old for old, new in overwritten.items()}
-        arrays = (self._value(x, scope) for x in (*reads, *(bases[x] or x for x in writes)))
+            self.kernels[sweep] = self.finish(make_kernel(sweep, self.target, taken))
+        arrays = (self._value(array, scope) for array in (*reads, *starts))
         operands = (*(scope[name] for name in counters), *arrays)
         results = self.b.emit(
             ops.launch, *operands, kernel=self.kernels[sweep], written=len(writes)

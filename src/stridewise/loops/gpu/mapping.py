@@ -51,7 +51,7 @@ class ThreadMapping:
 
 def choose_mapping(sweep: Sweep, target: Target) -> ThreadMapping:
     extents = sweep.extents
-    if (team := team_of(sweep.stages[0])) > 1:
+    if (team := max(map(team_of, sweep.stages))) > 1:
         return ThreadMapping(extents, team)
     if (width := _width(sweep)) > 1:
         return ThreadMapping((*extents[:-1], extents[-1] // width), width=width)

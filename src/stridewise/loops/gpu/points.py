@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from stridewise import index as ix
 from stridewise.index import Index, Shape
+from stridewise.ir import ops
 from stridewise.ir.ops import WARP
 from stridewise.loops import terms
 from stridewise.loops.plan import Stage, Sweep
@@ -26,6 +27,15 @@ def team_of(stage: Stage) -> int:
     fold = stage.body
     length = fold.count.lo if isinstance(fold, Fold) and fold.along_row else 0
     return BLOCK if length >= 4 * BLOCK else WARP if length >= WARP else 1
+
+
+def adds_atomically(stage: Stage) -> bool:
+    """Whether it only adds to elements that other threads may add to as well."""
+    if not (stage.store and stage.body.detail is ops.add) or all(stage.told_apart):
+        return False
+    old, new = stage.body.children
+    reads_it = [term.detail is stage.store.array for term in (old, *terms.walk(new))]
+    return reads_it[0] and not any(reads_it[1:])
 
 
 def middle(shape: Shape) -> Index:

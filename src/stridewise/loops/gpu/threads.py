@@ -6,6 +6,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index
@@ -15,7 +16,15 @@ from stridewise.loops import terms
 from stridewise.loops.atomics import combine_atomically
 from stridewise.loops.frame import Frame, View
 from stridewise.loops.gpu.mapping import VECTOR_BYTES, choose_mapping, interior
-from stridewise.loops.gpu.points import BLOCK, needed, place_of, store_at, team_of, terms_at
+from stridewise.loops.gpu.points import (
+    BLOCK,
+    adds_atomically,
+    needed,
+    place_of,
+    store_at,
+    team_of,
+    terms_at,
+)
 from stridewise.loops.gpu.teams import MOST_WRITTEN_OUT, fold_together
 from stridewise.loops.lanes import Lanes
 from stridewise.loops.plan import Stage, Sweep
@@ -103,36 +112,53 @@ class _Thread(Lanes):
         return super()._emit(term)
 
 
-def operands_of(
-    sweep: Sweep, overwritten: Mapping[Array, Array]
-) -> tuple[list[str], list[Array], list[Array]]:
-    """What its kernel takes, in order: the counters of loops, arrays to read, arrays to write.
+class Operands(NamedTuple):
+    """What a kernel takes, in order, and the arrays that are in the memory of those it writes."""
 
-    An array that is `overwritten` by another is found in the memory of that one.
-    """
-    names = frozenset[str]().union(*(stage.body.names for stage in sweep.stages))
-    for store in (stage.store for stage in sweep.stages if stage.store):
-        names = names.union(*(x.names for x in (*store.index, store.guard)))
+    counters: list[str]
+    reads: list[Array]
+    writes: list[Array]
+    homes: dict[Array, Array]  # for an array that is overwritten, the one that it becomes
+    starts: list[Array]  # what each of the writes holds at first; itself, if that is nothing
+
+
+def operands_of(sweep: Sweep, overwritten: Mapping[Array, Array]) -> Operands:
+    """`overwritten` gives, for some arrays that it reads, the result that takes their memory."""
+    stores = [stage.store for stage in sweep.stages if stage.store]
+    names = frozenset[str]().union(
+        *(stage.body.names for stage in sweep.stages),
+        *(x.names for store in stores for x in (*store.index, store.guard)),
+    )
+    bases = {store.array: store.base for store in stores if store.base}
+    bases |= {new: old for old, new in overwritten.items()}
+    writes = [array for array in dict.fromkeys(sweep.writes) if array not in bases.values()]
+    homes, starts = {}, []
+    for array in writes:
+        start = array
+        while start in bases:
+            homes[start := bases[start]] = array
+        starts.append(start)
     sources = dict.fromkeys(a.source for stage in sweep.stages for a in stage.accesses)
     reads = [x for x in sources if isinstance(x, Array) and not x.data and x not in overwritten]
-    return sorted(n for n in names if n.startswith("t")), reads, [*dict.fromkeys(sweep.writes)]
+    homes = {old: new for old, new in homes.items() if old not in reads and not old.data}
+    return Operands(sorted(n for n in names if n.startswith("t")), reads, writes, homes, starts)
 
 
-def make_kernel(sweep: Sweep, target: Target, overwritten: Mapping[Array, Array]) -> Kernel:
-    return _KernelEmitter(sweep, target, overwritten).kernel()
+def make_kernel(sweep: Sweep, target: Target, operands: Operands) -> Kernel:
+    return _KernelEmitter(sweep, target, operands).kernel()
 
 
 class _KernelEmitter:
-    def __init__(self, sweep: Sweep, target: Target, overwritten: Mapping[Array, Array]) -> None:
+    def __init__(self, sweep: Sweep, target: Target, operands: Operands) -> None:
         b = self.b = Rewriter(CANONICALIZE)
         self.sweep, self.frame = sweep, _ThreadFrame(b, sweep.stages)
         self.mapping = choose_mapping(sweep, target)
         self.interior = interior(sweep, self.mapping, target)
-        counters, reads, writes = operands_of(sweep, overwritten)
+        counters, reads, writes, homes, _ = operands
         arrays = [*(Array((), I64) for _ in counters), *reads, *writes]
         b.block.arguments = [Value(Buffer(array.dtype)) for array in arrays]
         buffers = dict(zip(arrays, b.block.arguments, strict=True))
-        buffers |= {old: buffers[new] for old, new in overwritten.items()}
+        buffers |= {old: buffers[new] for old, new in homes.items()}
         for array in sweep.reads:
             if isinstance(array, Array) and array.data:
                 buffers[array] = b(ops.table, value=array.data)
@@ -250,12 +276,7 @@ class _KernelEmitter:
         )
         if not olds or all(stage.told_apart):
             b.emit(ops.store, buffer, offset, computed(body))
-        elif (
-            native
-            and body.detail is ops.add
-            and olds == [body.children[0]]
-            and olds[0] not in terms.walk(body.children[1])
-        ):
+        elif native and adds_atomically(stage):
             b(ops.exchange, buffer, offset, computed(body.children[1]), op="add", order="relaxed")
         else:
             combine_atomically(b, buffer, offset, "relaxed", lambda old: computed(body, old))
