@@ -159,3 +159,21 @@ def test_sums_have_the_same_bits_at_any_thread_count(shape):
     assert results[0] == results[1] == results[2]
     stores = [s.store for sweep in sweeps_of(planned(fn, *args)) for s in sweep.stages if s.store]
     assert sum(bool(store.run) for store in stores) == 2
+
+
+@pytest.mark.parametrize(("length", "spare"), [(3, 0), (9, 4), (20, 13)])
+def test_flat_records_are_computed_field_by_field(length, spare):
+    def step(_, flat):
+        cell = jnp.arange(2, 37)
+        old = [flat[length * (cell + k % 3 - 1) + k] for k in range(length)]
+        for k in range(length):
+            flat = flat.at[length * (cell + k % 2) + k].set(old[k] - 0.1 * k * old[k - 1])
+        return flat
+
+    plan = planned(lambda flat: lax.fori_loop(0, 3, step, flat), noise(length * 40 + spare))
+    assert max(sweep.extents[-1] for sweep in sweeps_of(plan)) <= 41
+
+
+def test_a_sum_over_nineteen_fields_is_written_out():
+    plan = planned(lambda f: f / (9 + f.sum(-1, keepdims=True)), noise(70, 19))
+    assert not any(stage.is_fold for sweep in sweeps_of(plan) for stage in sweep.stages)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 
 from stridewise import index as ix
@@ -15,6 +16,8 @@ from stridewise.loops.target import Target
 from stridewise.loops.terms import FOLD_VARIABLE, Choice, Fold, Read, Source, Term
 
 MOST_FIELDS = 200
+LONGEST_RECORD = 32
+LEAST_RECORDS = 16  # in a row
 
 
 def shape_stages(stages: list[Stage], target: Target) -> list[Stage]:
@@ -24,7 +27,7 @@ def shape_stages(stages: list[Stage], target: Target) -> list[Stage]:
         divisible = (
             stage.store and stage not in wanted and not stage.is_update and stage.turn is None
         )
-        for field in _fields(stage) if divisible else [stage]:
+        for field in (y for x in _places(stage) for y in _fields(x)) if divisible else [stage]:
             field.redefine(_tidied(field), field.store)
             shaped += [field] if target.gpu else [*_outlined(field), field]
     return shaped
@@ -70,6 +73,35 @@ def _fields(stage: Stage) -> Iterator[Stage]:
 def _periods(exprs: list[Expr], name: str, extent: int) -> list[tuple[int, int]]:
     """Those that repeat often enough to be an axis. A mere wrap-around is an edge."""
     return [(period, phase) for period, phase in ix.periods(exprs, name) if extent >= 2 * period]
+
+
+def _record_length(stage: Stage) -> int:
+    """The short period of a row in which most places have a formula of their own, or else 0."""
+    if not stage.shape or isinstance(stage.body, Fold):
+        return 0
+    name, extent = ix.axis_name(len(stage.shape) - 1), stage.shape[-1]
+    guards = Counter(
+        period
+        for guard in set(_exprs(stage, Choice))
+        for period in {period for period, _ in _periods([guard], name, extent)}
+    )
+    lengths = (n for n, count in guards.items() if 2 < n <= LONGEST_RECORD and 2 * count >= n)
+    return min((n for n in lengths if extent >= LEAST_RECORDS * n), default=0)
+
+
+def _places(stage: Stage) -> Iterator[Stage]:
+    """For a row of records, a stage for each place in one. Their stores go out interleaved."""
+    if not (length := _record_length(stage)):
+        yield stage
+        return
+    assert stage.store
+    *outer, extent = stage.shape
+    for place in range(length):
+        shape = (*outer, len(range(place, extent, length)))
+        *rows, record = ix.position(shape)
+        index = (*rows, record * length + place)
+        store = dataclasses.replace(stage.store, index=ix.compose(stage.store.index, index))
+        yield Stage(spans_of(shape), terms.at(stage.body, index), store)
 
 
 def _in_rows(stage: Stage) -> Iterator[Stage]:

@@ -51,7 +51,8 @@ def reduce(
             if axis in order
             else math.inf
         )
-        long_row = faster == 1 and extent > 4 * SHORT_ROW
+        # The 19 or 27 directions of a lattice are a record's fields. 24 or 32 fill whole vectors.
+        long_row = faster == 1 and extent > 4 * SHORT_ROW and extent % (2 * SHORT_ROW) == 0
         if extent <= graph.unrolled and written_out * extent <= MOST_WRITTEN_OUT and not long_row:
             written_out *= extent
             elements, shape = _written_out(graph, combiner, elements, shape, axis)
