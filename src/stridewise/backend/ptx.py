@@ -152,16 +152,17 @@ def _update(f: Function, op: Op) -> list[str]:
             "mov.b16 guess, seen; @again bra retry; mov.b16 $0, seen; done:",
         )
         return s.finish(f"{{ {' '.join(retried)} }}")
-    letter = "b"
-    if name in ("add", "max", "min"):
-        letter = (
-            "noftz.f"
-            if dtype == F16
-            else "s"
-            if dtype.kind == "i" and name != "add"
-            else dtype.kind.replace("i", "u")
-        )
-    return s.finish(f"{prefix}{atom}.{name}.{letter}{8 * dtype.itemsize} $0, {place}, {sources};")
+    type = f"{_letter(name, dtype)}{8 * dtype.itemsize}"
+    return s.finish(f"{prefix}{atom}.{name}.{type} $0, {place}, {sources};")
+
+
+def _letter(atomic: str, dtype: DType) -> str:
+    """Only extremes tell signed integers apart, and only sums tell floats."""
+    if atomic in ("max", "min"):
+        return "s" if dtype.kind == "i" else "u"
+    if atomic != "add":
+        return "b"
+    return "noftz.f" if dtype == F16 else "f" if dtype.kind == "f" else "u"
 
 
 def _copy(f: Function, op: Op) -> list[str]:

@@ -112,10 +112,8 @@ class _Pipeliner(Builder):
         runs, most = {}, 0
         for load in loads:
             tile, run = load.results[0], self._contiguity.run(load)
-            padding, width = (
-                constant_of(load.operands[3]),
-                min(run.width, tile.tile.size // self._threads),
-            )
+            padding = constant_of(load.operands[3])
+            width = min(run.width, tile.tile.size // self._threads)
             is_zero = padding is not None and not any(padding.tobytes())
             way = way_to_product(tile, self._uses)
             if way and is_zero and width * tile.dtype.itemsize >= BANK:
@@ -130,10 +128,8 @@ class _Pipeliner(Builder):
             case Op(ops.convert, (narrow,)) if (
                 narrow.dtype == I32 and constant_of(loop.operands[0]) == 0
             ):
-                trip, stop = (
-                    self.convert(trip, I32),
-                    self(ops.maximum, narrow, self.like(0, narrow)),
-                )
+                trip = self.convert(trip, I32)
+                stop = self(ops.maximum, narrow, self.like(0, narrow))
         return self(ops.less, trip, self(ops.subtract, stop, self.like(distance, stop)))
 
     def _pipeline(
@@ -164,13 +160,8 @@ class _Pipeliner(Builder):
 
         def fill(slot: Value, trip: Value, ahead: int) -> None:
             for load, ring in rings.items():
-                self.emit(
-                    fill_slot,
-                    slot,
-                    *operands(load, trip, ahead),
-                    ring=ring,
-                    checked=load["checked"],
-                )
+                later = operands(load, trip, ahead)
+                self.emit(fill_slot, slot, *later, ring=ring, checked=load["checked"])
             self.emit(ops.close_copies)
 
         def drain(pending: int) -> None:
