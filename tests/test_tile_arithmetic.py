@@ -1,6 +1,7 @@
 """The tile language's functions of tiles, launched and compared with NumPy."""
 
 import operator
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -134,6 +135,84 @@ def test_float8_rounds_to_nearest_even(dtype):
     saturated = np.clip(x * np.float32(1e9), -greatest, greatest).astype(dtype)
     decoded = every.astype(np.float32)
     computes(function, (x, every), (x.astype(dtype), decoded, decoded < 1, saturated))
+
+
+def test_floats_of_4_bits_and_powers_of_two():
+    modes, nibble, power = ct.RoundingMode, ct.float4_e2m1fn, ct.float8_e8m0fnu
+
+    def function(x, codes, scales):
+        decoded = ct.unpack_from_bytes(codes, nibble).astype(ct.float32), scales.astype(ct.float32)
+        down, up = x.astype(power, rounding_mode=modes.RZ), x.astype(power, rounding_mode=modes.RP)
+        wide = ct.bitcast(codes, ct.float8_e5m3fnu).astype(ct.float32)
+        again = ct.bitcast(wide.astype(ct.float8_e5m3fnu), ct.uint8)
+        known = ct.astile((1.5, 2.5, 1e9, -0.25), dtype=nibble).astype(ct.float32)
+        return *decoded, ct.pack_to_bytes(x.astype(nibble)), down, up, wide[None], again, known
+
+    codes, e8m0 = np.arange(256, dtype=np.uint8), ml_dtypes.float8_e8m0fnu
+    x = np.float32([0, 0.25, 0.75, -1.25, 2.5, 4, 5.1, INF])
+    nibbles = np.stack([codes & 15, codes >> 4], 1).ravel().view(ml_dtypes.float4_e2m1fn)
+    decoded = np.float32(nibbles), np.float32(codes.view(e8m0))
+    down, up = 2.0 ** np.array([[-127, -2, -1, 0, 1, 2, 2, 127], [-127, -2, 0, 1, 2, 2, 3, 127]])
+    exponents = np.int32(codes >> 3)
+    wide = np.float32(
+        [((codes & 7) + 8 * (exponents > 0)) * 2.0 ** (np.maximum(exponents, 1) - 18)]
+    )
+    wide[0, -1], packed = NAN, np.uint8([0x00, 0xA2, 0x64, 0x77])
+    expected = packed, down.astype(e8m0), up.astype(e8m0), wide, codes, np.float32([1.5, 2, 6, 0])
+    computes(function, (x, codes, codes.view(e8m0)), (*decoded, *expected))
+
+
+def test_scaled_products():
+    def function(x, x_scale, y, y_scale, acc):
+        return (ct.mma_scaled(x, x_scale, y, y_scale, acc),)
+
+    shapes = (4, 64), (4, 2), (2, 64, 8), (2, 2, 8), (2, 4, 8)
+    x, p, y, q, acc = (np.float32(noise(*shape, dtype=np.int64) % 5 - 2) for shape in shapes)
+    expected = (x * 2 ** p.repeat(32, 1)) @ (y * 2 ** q.repeat(32, 1)) + acc
+    factors = (z.astype(ml_dtypes.float8_e4m3fn) for z in (x, y))
+    scales = ((2**z).astype(ml_dtypes.float8_e8m0fnu) for z in (p, q))
+    (x, y), (p, q) = factors, scales
+    computes(function, (x, p, y, q, acc), [expected])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_directed_arithmetic(dtype):
+    modes = ct.RoundingMode.RM, ct.RoundingMode.RP, ct.RoundingMode.RZ
+
+    def function(x, y):
+        results = ()
+        for mode in ct.static_iter(modes):
+            for op in ct.static_iter((ct.add, ct.sub, ct.mul, ct.truediv)):
+                results += (op(x, y, rounding_mode=mode),)
+            both = ct.cat((x[None], y[None]), 0)
+            results += ct.sum(both, 0, rounding_mode=mode), ct.sqrt(abs(x), rounding_mode=mode)
+        return results
+
+    def neighbours(nearest, sign):
+        low = np.nextafter(nearest, dtype(-INF)) if sign < 0 else nearest
+        high = np.nextafter(nearest, dtype(INF)) if sign > 0 else nearest
+        return low, high, min(low, high, key=abs)
+
+    def bounds(a, b):
+        def exact(z):
+            return Fraction(float(z)) if np.isfinite(z) else Fraction(int(np.sign(z)) << 4096)
+
+        for op in operator.add, operator.sub, operator.mul, operator.truediv, operator.add:
+            yield neighbours(op(a, b), op(exact(a), exact(b)) - exact(op(a, b)))
+        yield neighbours(root := np.sqrt(abs(a)), exact(abs(a)) - exact(root) ** 2)
+
+    x, y = (noise(16, seed=seed, dtype=dtype) for seed in (0, 1))
+    x[:3], y[:3] = (np.finfo(dtype).max, 1, 3), (np.finfo(dtype).max, -1e-7, 3)
+    expected = np.array([list(bounds(a, b)) for a, b in zip(x, y, strict=True)], dtype)
+    computes(function, (x, y), expected.T.reshape(-1, 16))
+
+
+def test_an_integer_exponent_keeps_its_parity():
+    computes(
+        lambda x, n: (x**n,),
+        (np.array([-1, -1], BF16), np.int32([257, 258])),
+        [np.array([-1, 1], BF16)],
+    )
 
 
 def test_directed_casts():

@@ -89,16 +89,10 @@ def test_a_kernel_needs_its_source():
 @pytest.mark.parametrize(
     "lines",
     [
-        "ct.mma_scaled(x, x, x, x, x)",
-        "ct.zeros(4, ct.float4_e2m1fn)",
-        "ct.astype(x, ct.float8_e8m0fnu)",
-        "ct.float8_e5m3fnu(1)",
         "ct.multicast_store(a, 0, x)",
         "ct.foreign_pointer_dtype(f32)",
         "a.foreign_pointer",
         "ct.Array.from_foreign(n, (1,), (1,))",
-        "ct.add(x, x, rounding_mode=RM.RZ)",
-        "ct.sum(x, rounding_mode=RM.RP)",
     ],
 )
 def test_what_needs_the_hardware_is_refused(lines):
@@ -108,7 +102,6 @@ def test_what_needs_the_hardware_is_refused(lines):
 @pytest.mark.parametrize(
     ("act", "error", "message"),
     [
-        (lambda: ct.tune.exhaustive_search(), ct.TileUnsupportedFeatureError, "exhaustive_search"),
         (lambda: ct.compilation.export_kernel(), ct.TileUnsupportedFeatureError, "export_kernel"),
         (lambda: ct.kernel(lopsided)(4), TypeError, "ct.launch"),
         (lambda: ct.kernel(print), TypeError, "Python function"),

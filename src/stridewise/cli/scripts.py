@@ -30,7 +30,7 @@ class _Submodules:
         sys.modules[module.__name__] = getattr(tile, module.__name__.rpartition(".")[2])
 
 
-_SUBMODULES = ("jax", *hardware.MODULES)
+_SUBMODULES = ("jax", "tune", *hardware.MODULES)
 
 
 def stand_in_for_cutile() -> None:

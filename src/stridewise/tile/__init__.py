@@ -113,13 +113,12 @@ from stridewise.frontend.tile.errors import (
     TileValueError,
 )
 from stridewise.frontend.tile.memory import bid, gather, load, num_blocks, num_tiles, scatter, store
+from stridewise.frontend.tile.products import matmul, mma, mma_scaled
 from stridewise.frontend.tile.reductions import (
     argmax,
     argmin,
     cumprod,
     cumsum,
-    matmul,
-    mma,
     prod,
     reduce,
     scan,
@@ -158,7 +157,7 @@ from stridewise.frontend.tile.static import (
 )
 from stridewise.frontend.tile.values import Array, Slice, Tile, TiledView
 from stridewise.frontend.tile.views import load_advanced_indexing, store_advanced_indexing
-from stridewise.tile import hardware
+from stridewise.tile import hardware, tune
 from stridewise.tile.kernels import code_structured, compiler_timeout, kernel, launch
 
 __all__ = [
@@ -273,6 +272,7 @@ __all__ = [
     "min",
     "minimum",
     "mma",
+    "mma_scaled",
     "mod",
     "mul",
     "negative",
@@ -307,6 +307,7 @@ __all__ = [
     "tfloat32",
     "transpose",
     "truediv",
+    "tune",
     "uint8",
     "uint16",
     "uint32",

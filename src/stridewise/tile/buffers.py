@@ -20,7 +20,7 @@ _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _READ_ONLY = 1
 _HEADER = object.__basicsize__
 _DLPACK_KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool"}
-_DLPACK_KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
+_DLPACK_KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
 _BY_NAME = {dtype.name: dtype for dtype in dtypes.FROM_NUMPY}
 
 

@@ -16,12 +16,11 @@ class _Module(types.ModuleType):
 
 
 _FUNCTIONS = (
-    "mma_scaled",
     "foreign_pointer_dtype",
     "MulticastArray",
     "multicast_array_from_torch_symmetric_memory",
     "multicast_store",
     *(f"multicast_atomic_store_{op}" for op in ("add", "max", "min", "and", "or", "xor")),
 )
-MODULES = {name: _Module(name) for name in ("compilation", "tune")}
+MODULES = {"compilation": _Module("compilation")}
 REFUSED: dict[str, Any] = {name: unsupported(name) for name in _FUNCTIONS} | MODULES

@@ -69,10 +69,9 @@ def _binary(
     if is_loose(x) and is_loose(y):
         return _fold(python, x, y)
     a, b = unify(x, y, dtype=_numeric(x, y))
-    if hints:
-        rounding.check_hints(a.dtype, *hints)
+    mode = rounding.check_hints(a.dtype, *hints) if hints else None
     _check_constants(python, a, b)
-    return apply(build, a, b) if isinstance(build, OpKind) else build(a, b)
+    return rounding.rounded(build, mode, a, b) if isinstance(build, OpKind) else build(a, b)
 
 
 def add(x: Any, y: Any, /, *, rounding_mode: Any = None, flush_to_zero: Any = False) -> Any:
@@ -176,6 +175,8 @@ def pow_(x: Any, y: Any, /) -> Any:
         raise TileTypeError(f"pow() is not defined on {a.dtype}. Cast one side to a float")
     if is_loose(plain(y)) and plain(y) in (1, 2):
         return a if plain(y) == 1 else apply(ops.multiply, a, a)
+    if a.dtype.bitwidth == 16 and dtype_of(y).is_integer:  # 16 bits would lose its parity
+        return convert(apply(ops.power, *unify(a, y, dtype=dtypes.float32)), a.dtype)
     return apply(ops.power, a, b)
 
 
@@ -384,9 +385,8 @@ def _real(
     if is_loose(x):
         return _fold(python, x)
     tile = convert(x, _floating(dtype_of(x)))
-    if hints:
-        rounding.check_hints(tile.dtype, *hints)
-    return apply(build, tile) if isinstance(build, OpKind) else build(tile)
+    mode = rounding.check_hints(tile.dtype, *hints) if hints else None
+    return rounding.rounded(build, mode, tile) if isinstance(build, OpKind) else build(tile)
 
 
 def exp(x: Any, /, *, rounding_mode: Any = None) -> Any:
@@ -416,8 +416,8 @@ def tanh(x: Any, /, *, rounding_mode: Any = None) -> Any:
 
 
 def _half_exponential(x: Tile) -> tuple[Tile, Any]:
-    """x in 32 bits or more, and e ** |x| / 2, squared from its root lest it overflow early."""
-    wide = convert(x, dtypes.promote(x.dtype, dtypes.float32))
+    """x with bits to spare, and e ** |x| / 2, squared from its root lest it overflow early."""
+    wide = convert(x, dtypes.float32 if x.dtype.bitwidth == 16 else dtypes.float64)
     root = exp(abs(wide) * 0.5)
     return wide, root * 0.5 * root
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stridewise import ir
-from stridewise.frontend.tile import dtypes, float8
+from stridewise.frontend.tile import dtypes, minifloats
 from stridewise.frontend.tile.declarations import RoundingMode
 from stridewise.frontend.tile.dtypes import DType
 from stridewise.frontend.tile.emitter import current
@@ -75,8 +75,10 @@ def _literal(value: float, dtype: DType) -> ir.NDArray:
             wide = np.asarray(value, np.float64)
         except OverflowError:
             raise TileValueError(f"The constant is out of range of {dtype}") from None
-        if dtype in dtypes.FLOAT8:
-            return float8.literal(wide, dtype)
+        if dtype in minifloats.FORMATS:
+            if value < 0 and not minifloats.FORMATS[dtype].sign:
+                raise TileValueError(f"The constant {value} is negative, and {dtype} has no sign")
+            return minifloats.literal(wide, dtype)
         return np.asarray(ops.convert.meaning(wide, dtype.storage))
 
 
@@ -107,10 +109,10 @@ def convert(value: Any, dtype: DType) -> Tile:
     if is_loose(known := plain(value)):
         return Tile(dtype, literal=_literal(known, dtype))
     b, result = current(), value.value
-    if value.dtype in dtypes.FLOAT8:
-        result = float8.decode(b, result, value.dtype)
-    if dtype in dtypes.FLOAT8:
-        return Tile.of(float8.encode(b, b.convert(result, ir.F32), dtype), dtype)
+    if value.dtype in minifloats.FORMATS:
+        result = minifloats.decode(b, result, value.dtype)
+    if dtype in minifloats.FORMATS:
+        return Tile.of(minifloats.encode(b, b.convert(result, ir.F32), dtype), dtype)
     if dtype is dtypes.bool_:
         return Tile.of(b(ops.not_equal, result, b.like(0, result)))
     return Tile.of(b.convert(result, dtype.storage), dtype)

@@ -46,7 +46,7 @@ class MemoryScope(enum.Enum):
 
 
 class RoundingMode(enum.Enum):
-    """RN, FULL and APPROX all round to nearest. Only `astype` takes the directed modes."""
+    """RN, FULL and APPROX all round to nearest; RZ, RM and RP towards zero, down and up."""
 
     RN = "nearest_even"
     RZ = "zero"

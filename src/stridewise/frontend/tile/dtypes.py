@@ -10,11 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from stridewise import ir
-from stridewise.frontend.tile.errors import (
-    TileTypeError,
-    TileUnsupportedFeatureError,
-    TileValueError,
-)
+from stridewise.frontend.tile.errors import TileTypeError, TileValueError
 
 
 class Category(enum.IntEnum):
@@ -45,11 +41,22 @@ class DType:
     def is_signed(self) -> bool:
         return self.storage in ir.SIGNED
 
+    @property
+    def __name__(self) -> str:
+        return self.name
+
     def __call__(self, value: Any = 0, /) -> Any:
-        """The scalar of this dtype nearest to `value`."""
+        """The scalar of this dtype nearest to `value`, which may be a string such as "-inf"."""
         from stridewise.frontend.tile import conversions
 
-        return conversions.convert(conversions.scalar(value), as_dtype(self))
+        if self.bitwidth < 8:
+            raise TileTypeError(f"Cannot call {self}, which is less than a byte: use full()")
+        if isinstance(value, str) and self is not bool_:
+            try:
+                value = float(value) if self.is_float else int(value)
+            except ValueError:
+                raise TileTypeError(f"Invalid argument for {self}(): {value!r}") from None
+        return conversions.convert(conversions.scalar(value), self)
 
     def __str__(self) -> str:
         return self.name
@@ -80,14 +87,10 @@ float8_e8m0fnu, float8_e5m3fnu = _restricted("float8_e8m0fnu", 8), _restricted("
 float4_e2m1fn = _restricted("float4_e2m1fn", 4)
 
 _PLAIN = (bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64)
-FLOAT8: dict[DType, ir.DType] = {
-    float8_e4m3fn: np.dtype(ml_dtypes.float8_e4m3fn),
-    float8_e5m2: np.dtype(ml_dtypes.float8_e5m2),
-}
+_FLOAT8 = (float8_e4m3fn, float8_e5m2, float8_e8m0fnu)
 FROM_NUMPY = {d.storage: d for d in (*_PLAIN, float16, bfloat16, float32, float64)}
-FROM_NUMPY |= {theirs: ours for ours, theirs in FLOAT8.items()}
-_UNSUPPORTED = (float8_e8m0fnu, float8_e5m3fnu, float4_e2m1fn)
-_BY_NAME = {dtype.name: dtype for dtype in (*FROM_NUMPY.values(), *_UNSUPPORTED)} | {"bool": bool_}
+FROM_NUMPY |= {np.dtype(getattr(ml_dtypes, dtype.name)): dtype for dtype in _FLOAT8}
+_BY_NAME = {dtype.name: dtype for dtype in (*FROM_NUMPY.values(), float4_e2m1fn)} | {"bool": bool_}
 
 
 def recognize(value: Any) -> DType | None:
@@ -108,8 +111,6 @@ def recognize(value: Any) -> DType | None:
 def as_dtype(value: Any) -> DType:
     if (dtype := recognize(value)) is None:
         raise TileTypeError(f"Expected a dtype constant, such as ct.float32, not {value!r}")
-    if dtype in _UNSUPPORTED:
-        raise TileUnsupportedFeatureError(f"{dtype} is not supported by Stridewise")
     return dtype
 
 

@@ -1,4 +1,4 @@
-"""Reductions, scans and matrix products."""
+"""Reductions and scans."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from typing import Any
 
 from stridewise import ir
 from stridewise.frontend.tile import dtypes, rounding
-from stridewise.frontend.tile.arithmetic import add, extreme, mul, where, widen_bool
+from stridewise.frontend.tile.arithmetic import extreme, where, widen_bool
 from stridewise.frontend.tile.conversions import (
     as_tile,
     broadcast,
-    common_dtype,
     common_shape,
     convert,
     convert_implicitly,
@@ -24,7 +23,7 @@ from stridewise.frontend.tile.dtypes import DType
 from stridewise.frontend.tile.emitter import current
 from stridewise.frontend.tile.errors import TileSyntaxError, TileTypeError
 from stridewise.frontend.tile.joins import prune
-from stridewise.frontend.tile.shapes import reshape, zeros
+from stridewise.frontend.tile.shapes import reshape
 from stridewise.frontend.tile.values import (
     Tile,
     as_tuple,
@@ -36,19 +35,6 @@ from stridewise.frontend.tile.values import (
 )
 from stridewise.index import Shape
 from stridewise.ir import ops
-
-# The dtypes of the accumulators that each dtype of factors may have, the widest last.
-ACCUMULATORS = {
-    dtypes.float8_e4m3fn: (dtypes.float16, dtypes.float32),
-    dtypes.float8_e5m2: (dtypes.float16, dtypes.float32),
-    dtypes.float16: (dtypes.float16, dtypes.float32),
-    dtypes.bfloat16: (dtypes.float32,),
-    dtypes.tfloat32: (dtypes.float32,),
-    dtypes.float32: (dtypes.float32,),
-    dtypes.float64: (dtypes.float64,),
-    dtypes.int8: (dtypes.int32,),
-    dtypes.uint8: (dtypes.int32,),
-}
 
 
 def _combiner(tiles: Sequence[Tile], combine: Callable[..., Any]) -> ir.Block:
@@ -103,10 +89,11 @@ def _axes(axis: Any, rank: int) -> Shape:
     return tuple(sorted(axes))
 
 
-def _total(x: Any, axis: Any, combine: Callable[..., Any], identity: int, keepdims: Any) -> Tile:
-    tile = widen_bool(x)
+def _total(x: Any, axis: Any, kind: ir.OpKind, keepdims: Any, *hints: Any) -> Tile:
+    tile, mode = widen_bool(x), rounding.check_hints(dtype_of(x), *hints)
+    combine, identity = functools.partial(rounding.rounded, kind, mode), int(kind is ops.multiply)
     (total,) = _reduce([_summable(tile)], _axes(axis, tile.ndim), combine, [identity], keepdims)
-    return convert(total, tile.dtype)
+    return rounding.narrowed(total, tile.dtype, mode)
 
 
 def _summable(tile: Tile) -> Tile:
@@ -126,8 +113,7 @@ def sum_(
     flush_to_zero: Any = False,
 ) -> Tile:
     """The sum along some axes, or all, in the dtype of x."""
-    rounding.check_hints(dtype_of(x), flush_to_zero, rounding_mode)
-    return _total(x, axis, add, 0, keepdims)
+    return _total(x, axis, ops.add, keepdims, flush_to_zero, rounding_mode)
 
 
 def prod(
@@ -140,8 +126,7 @@ def prod(
     flush_to_zero: Any = False,
 ) -> Tile:
     """The product along some axes, or all, in the dtype of x."""
-    rounding.check_hints(dtype_of(x), flush_to_zero, rounding_mode)
-    return _total(x, axis, mul, 1, keepdims)
+    return _total(x, axis, ops.multiply, keepdims, flush_to_zero, rounding_mode)
 
 
 def _loser(dtype: DType, greatest: bool, propagate_nan: bool) -> float:
@@ -272,9 +257,10 @@ def scan(x: Any, /, axis: Any, func: Any, identity: Any, *, reverse: Any = False
     return tuple(results) if isinstance(x, tuple) else results[0]
 
 
-def _running(x: Any, axis: Any, combine: Callable[..., Any], reverse: Any) -> Tile:
-    tile = widen_bool(x)
-    return convert(_scan([_summable(tile)], axis, combine, reverse)[0], tile.dtype)
+def _running(x: Any, axis: Any, kind: ir.OpKind, reverse: Any, *hints: Any) -> Tile:
+    tile, mode = widen_bool(x), rounding.check_hints(dtype_of(x), *hints)
+    combine = functools.partial(rounding.rounded, kind, mode)
+    return rounding.narrowed(_scan([_summable(tile)], axis, combine, reverse)[0], tile.dtype, mode)
 
 
 def cumsum(
@@ -287,8 +273,7 @@ def cumsum(
     flush_to_zero: Any = False,
 ) -> Tile:
     """The inclusive running sums along an axis."""
-    rounding.check_hints(dtype_of(x), flush_to_zero, rounding_mode)
-    return _running(x, axis, add, reverse)
+    return _running(x, axis, ops.add, reverse, flush_to_zero, rounding_mode)
 
 
 def cumprod(
@@ -301,51 +286,4 @@ def cumprod(
     flush_to_zero: Any = False,
 ) -> Tile:
     """The inclusive running products along an axis."""
-    rounding.check_hints(dtype_of(x), flush_to_zero, rounding_mode)
-    return _running(x, axis, mul, reverse)
-
-
-def _product_shape(x: Tile, y: Tile) -> Shape:
-    if x.shape[-1] != y.shape[-2]:
-        raise TileTypeError(f"Incompatible shapes for a matrix product: {x.shape} and {y.shape}")
-    return (*common_shape(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
-
-
-def _accumulators(dtype: DType) -> tuple[DType, ...]:
-    if dtype not in ACCUMULATORS:
-        raise TileTypeError(f"Unsupported input dtype {dtype} for a matrix product")
-    return ACCUMULATORS[dtype]
-
-
-def mma(x: Any, y: Any, /, acc: Any, *, use_fast_acc: Any = False) -> Tile:
-    """x @ y + acc, in the dtype of acc."""
-    x, y, acc = as_tile(x), as_tile(y), as_tile(acc)
-    if expect(use_fast_acc, bool, "use_fast_acc") and x.dtype not in dtypes.FLOAT8:
-        raise TileTypeError(f"use_fast_acc is for 8-bit floats, not for {x.dtype}")
-    if min(x.ndim, y.ndim) < 2:
-        raise TileTypeError(f"mma() takes tiles that are at least 2-D, not {x.shape} and {y.shape}")
-    if acc.shape != (shape := _product_shape(x, y)):
-        raise TileTypeError(f"Expected acc to have the shape {shape}, not {acc.shape}")
-    if x.dtype is not y.dtype and {x.dtype, y.dtype} != {dtypes.int8, dtypes.uint8}:
-        raise TileTypeError(f"The factors must have the same dtype, not {x.dtype} and {y.dtype}")
-    if acc.dtype not in (allowed := _accumulators(x.dtype)):
-        listed = " or ".join(map(str, allowed))
-        raise TileTypeError(f"Unsupported acc dtype {acc.dtype}: {x.dtype} accumulates in {listed}")
-    factors = [convert(t, dtypes.float32) if t.dtype in dtypes.FLOAT8 else t for t in (x, y)]
-    values = [broadcast(t, (*shape[:-2], *t.shape[-2:])).value for t in factors]
-    return Tile.of(
-        current()(ops.mma, *values, acc.value, tf32=x.dtype is dtypes.tfloat32), acc.dtype
-    )
-
-
-def matmul(x: Any, y: Any, /) -> Tile:
-    """x @ y, in their common dtype. A 1-D operand is a row on the left, a column on the right."""
-    dtype = common_dtype(x, y)
-    x, y = convert(x, dtype), convert(y, dtype)
-    if not x.shape or not y.shape:
-        raise TileTypeError(f"matmul() takes no scalars, but has {describe(x)} and {describe(y)}")
-    left = reshaped(x, (1, *x.shape)) if x.ndim == 1 else x
-    right = reshaped(y, (*y.shape, 1)) if y.ndim == 1 else y
-    *batch, rows, columns = shape = _product_shape(left, right)
-    product = convert(mma(left, right, zeros(shape, _accumulators(dtype)[-1])), dtype)
-    return reshaped(product, (*batch, *[rows] * (x.ndim > 1), *[columns] * (y.ndim > 1)))
+    return _running(x, axis, ops.multiply, reverse, flush_to_zero, rounding_mode)

@@ -15,12 +15,13 @@ from stridewise.frontend.tile.conversions import (
     bounded,
     broadcast,
     convert,
+    dtype_of,
     integer_scalar,
-    like,
     number,
     reshaped,
     scalar,
     shape_of,
+    unify,
 )
 from stridewise.frontend.tile.dtypes import DType, as_dtype
 from stridewise.frontend.tile.emitter import current
@@ -33,6 +34,7 @@ from stridewise.frontend.tile.values import (
     constant_integers,
     describe,
     is_constant,
+    is_loose,
     plain,
     tile_shape,
 )
@@ -66,7 +68,7 @@ def arange(size: Any, /, *, dtype: Any, start: Any = 0, step: Any = 1) -> Tile:
     )
     for kind, operand, neutral in (ops.multiply, step, 1), (ops.add, start, 0):
         if not is_constant(number(operand)) or plain(operand) != neutral:
-            tile = apply(kind, tile, like(operand, tile))
+            tile = apply(kind, *unify(tile, operand, dtype=computed))
     return convert(tile, dtype)
 
 
@@ -80,8 +82,10 @@ def _nested(value: Any) -> tuple[Shape, list[Any]]:
     return (len(value), *next(iter(shapes), ())), [x for _, scalars in members for x in scalars]
 
 
-def astile(value: Any, /, *, dtype: Any) -> Tile:
+def astile(value: Any, /, *, dtype: Any) -> Any:
     """The tile that holds a scalar or nested tuples of scalars."""
+    if is_loose(value):
+        return astype(value, dtype)
     (shape, scalars), dtype, b = _nested(value), as_dtype(dtype), current()
     shape, elements = tile_shape(shape), [convert(x, dtype) for x in scalars]
     if len(elements) == 1:
@@ -93,14 +97,17 @@ def astile(value: Any, /, *, dtype: Any) -> Tile:
     return Tile.of(b.reshape(row, shape), dtype)
 
 
-def astype(x: Any, dtype: Any, /, *, rounding_mode: Any = None) -> Tile:
+def astype(x: Any, dtype: Any, /, *, rounding_mode: Any = None) -> Any:
     """x with another dtype. Integers wrap, and floats become integers by truncation."""
-    if rounding_mode is None:
+    if is_loose(x) and rounding_mode is None:
+        # As in cuTile, a cast to the dtype that it would take anyway leaves a constant loose.
+        if as_dtype(dtype) is dtype_of(x):
+            return x
         return convert(x, as_dtype(dtype))
     return rounding.cast(as_tile(x), as_dtype(dtype), rounding_mode)
 
 
-def astype_method(x: Any, /, dtype: Any, *, rounding_mode: Any = None) -> Tile:
+def astype_method(x: Any, /, dtype: Any, *, rounding_mode: Any = None) -> Any:
     """`Tile.astype`, whose dtype may be given by keyword."""
     return astype(x, dtype, rounding_mode=rounding_mode)
 
@@ -242,6 +249,8 @@ def bitcast(x: Any, /, dtype: Any) -> Tile:
         raise TileTypeError(f"Cannot bitcast from {tile.dtype} to {dtype}: bool_ has no fixed bits")
     if tile.dtype.bitwidth != dtype.bitwidth:
         raise TileTypeError(f"Cannot bitcast from {tile.dtype} to {dtype}: bit widths differ")
+    if tile.dtype is dtypes.tfloat32:  # its rounding has been put off
+        tile = convert(tile, dtypes.float32)
     return Tile.of(current().bitcast(tile.value, dtype.storage), dtype)
 
 
@@ -249,24 +258,42 @@ def _unsigned(like: DType) -> DType:
     return dtypes.FROM_NUMPY[ir.unsigned(like.storage)]
 
 
+def _split_fields(words: Tile, width: int) -> Tile:
+    """One row of the unsigned words' fields of this many bits, lowest first."""
+    shifts = arange(words.dtype.bitwidth // width, dtype=words.dtype, step=width)
+    return reshape(reshape(words, (-1, 1)) >> shifts & (1 << width) - 1, (-1,))
+
+
+def _join_fields(columns: Tile, width: int) -> Tile:
+    """One word of each row of fields."""
+    rows, count = columns.shape
+    words, *others = (extract(columns, (0, k), (rows, 1)) for k in range(count))
+    for k, field in enumerate(others, 1):
+        words |= field << width * k
+    return reshape(words, (-1,))
+
+
 def pack_to_bytes(x: Any, /) -> Tile:
     """The bytes of a tile's elements, lowest first, as one row of uint8."""
-    tile = as_tile(x)
-    bits, width = bitcast(reshape(tile, (-1, 1)), _unsigned(tile.dtype)), tile.dtype.bitwidth // 8
-    return reshape(convert(bits >> arange(width, dtype=bits.dtype, step=8), dtypes.uint8), (-1,))
+    if (tile := as_tile(x)).dtype is dtypes.bool_:
+        raise TileTypeError("Cannot pack_to_bytes from a bool_ tile, which has no fixed bits")
+    if tile.dtype.bitwidth == 4:
+        if tile.type.size % 2:
+            raise TileTypeError(f"Cannot pack {describe(tile)}: its 4 bits are not divisible by 8")
+        return _join_fields(reshape(Tile.of(tile.value), (-1, 2)), 4)
+    return convert(_split_fields(bitcast(tile, _unsigned(tile.dtype)), 8), dtypes.uint8)
 
 
 def unpack_from_bytes(x: Any, /, dtype: Any) -> Tile:
     """The inverse of `pack_to_bytes`, as one row."""
     tile, dtype = as_tile(x), as_dtype(dtype)
-    width = dtype.bitwidth // 8
-    if tile.dtype is not dtypes.uint8 or tile.ndim != 1 or tile.shape[0] % width:
-        raise TileTypeError(
-            f"unpack_from_bytes() takes a 1-D uint8 tile of whole {dtype} elements, "
-            f"not {describe(tile)}"
-        )
-    columns = convert(reshape(tile, (-1, width)), _unsigned(dtype))
-    bits, *others = (extract(columns, (0, k), (columns.shape[0], 1)) for k in range(width))
-    for k, byte in enumerate(others, 1):
-        bits |= byte << 8 * k
-    return bitcast(reshape(bits, (-1,)), dtype)
+    if tile.dtype is not dtypes.uint8 or tile.ndim != 1:
+        raise TileTypeError(f"unpack_from_bytes() takes a 1D uint8 tile, not {describe(tile)}")
+    if dtype is dtypes.bool_:
+        raise TileTypeError("Cannot unpack_from_bytes to a bool_ tile, which has no fixed bits")
+    if (total := 8 * tile.shape[0]) % dtype.bitwidth:
+        raise TileTypeError(f"{total} bits are not divisible by {dtype.bitwidth}, as {dtype} needs")
+    if dtype.bitwidth == 4:
+        return Tile.of(_split_fields(tile, 4).value, dtype)
+    columns = convert(reshape(tile, (-1, dtype.bitwidth // 8)), _unsigned(dtype))
+    return bitcast(_join_fields(columns, 8), dtype)

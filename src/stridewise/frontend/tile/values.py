@@ -18,7 +18,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from stridewise import ir
-from stridewise.frontend.tile import dtypes
+from stridewise.frontend.tile import dtypes, minifloats
 from stridewise.frontend.tile.declarations import PaddingMode
 from stridewise.frontend.tile.dtypes import DType
 from stridewise.frontend.tile.emitter import current
@@ -139,7 +139,7 @@ class Tile:
     __neg__ = Method("arithmetic", "negative")
     __abs__ = Method("arithmetic", "abs_")
     __invert__ = Method("arithmetic", "invert")
-    __matmul__ = Method("reductions", "matmul")
+    __matmul__ = Method("products", "matmul")
 
 
 class Specialized(Tile):
@@ -306,7 +306,9 @@ def make_record(kind: Any, fields: dict[str, Any]) -> Any:
 def plain(value: Any) -> Any:
     """The value, with its typed constants as Python numbers."""
     if isinstance(value, Tile) and value.literal is not None:
-        return value.literal.view(dtypes.FLOAT8.get(value.dtype, value.dtype.storage)).item()
+        if value.dtype in minifloats.FORMATS:
+            return minifloats.meanings(value.dtype)[value.literal].item()
+        return value.literal.item()
     return tuple(map(plain, value)) if isinstance(value, tuple) else value
 
 
