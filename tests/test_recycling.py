@@ -97,6 +97,13 @@ def test_results_that_xla_touches_stay_in_its_memory(fn, taken):
     assert (taken, counted.call_count, kernel_calls(ours, x)) == ([], 1, 1)
 
 
+@pytest.mark.parametrize("fallback", [True, False])
+def test_marks_do_not_change_what_is_compiled(fallback, taken):
+    x = noise(*SHAPE)
+    assert_close(sw.jit(lambda x: (x + 1).T, fallback=fallback)(x), (x + 1).T)
+    assert len(taken) == 1
+
+
 def test_transformations_see_a_plain_jit(taken):
     step, x = sw.jit(smooth), noise(*SHAPE)
     assert_close(jax.jit(step)(x), smooth(x))

@@ -177,3 +177,13 @@ def test_flat_records_are_computed_field_by_field(length, spare):
 def test_a_sum_over_nineteen_fields_is_written_out():
     plan = planned(lambda f: f / (9 + f.sum(-1, keepdims=True)), noise(70, 19))
     assert not any(stage.is_fold for sweep in sweeps_of(plan) for stage in sweep.stages)
+
+
+def test_an_update_that_is_a_result_is_not_continued_in_place():
+    def fn(x, at, n):
+        first = lax.dynamic_update_slice(2 * x, x[:1, :1] + 1, (0, n, 0))
+        bins = jnp.zeros(13).at[at].add(x.ravel())
+        second = lax.dynamic_update_slice(first, x[:1, :1] + 5, (1, n, 0))
+        return first, second, bins, bins.at[(at + 1) % 13].add(x.ravel() ** 2)
+
+    planned(fn, noise(3, 8, 11), noise(264, dtype=np.int32) % 13, np.int32(3))

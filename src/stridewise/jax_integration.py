@@ -174,15 +174,12 @@ def _lower_jit(context: Any, *args: Any, name: str, **params: Any) -> Any:
     callees = frontend.functions(module.module)
     copy = callees[call.attributes["callee"].value].clone(ip=module.ip).operation
     call.attributes["callee"] = ir.FlatSymbolRefAttr.get(module.symbol_table.insert(copy).value)
-    kernels = splice.compile_function(
-        copy,
-        callees,
-        mark[4],
-        options,
-        local=_is_local(module.axis_context),
-        donated=[k for k, operand in enumerate(call.operands) if _is_donated(operand)],
-    )
-    _kernels.setdefault(module.module, []).extend([kernels, recycling.redirect(copy)])
+    donated = [k for k, operand in enumerate(call.operands) if _is_donated(operand)]
+    local, kernels = _is_local(module.axis_context), _kernels.setdefault(module.module, [])
+    with recycling.redirecting(copy, kernels):
+        kernels.append(
+            splice.compile_function(copy, callees, mark[4], options, local=local, donated=donated)
+        )
     return results
 
 

@@ -7,12 +7,14 @@ that memory as an array. Under a transformation or another `jit`, none of this h
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
 import itertools
 import math
 import threading
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +22,6 @@ import numpy as np
 from jaxlib import xla_client
 from jaxlib.mlir import ir
 
-from stridewise import frontend
 from stridewise.backend import stablehlo
 from stridewise.errors import Error
 from stridewise.ir import NDArray
@@ -99,38 +100,51 @@ def _key_of(op: Any) -> str:
     return str(op.attributes[name][bridge.KEY_ATTRIBUTE].value)
 
 
-def redirect(function: Any) -> list[native.Code]:
-    """In a compiled function, let each kernel give the addresses of its marked results.
+@contextlib.contextmanager
+def redirecting(function: Any, kernels: list[Any]) -> Iterator[None]:
+    """Hide a function's marks while it is compiled. Then let its kernels give addresses.
 
-    The new kernels must be kept until XLA has compiled the function.
+    The new ones join `kernels`, which must be kept until XLA has compiled the function.
     """
-    made = []
-    marked: dict[Any, dict[int, Any]] = {}
+    *body, last = (op.operation for op in function.regions[0].blocks[0])
+    markers = [op for op in body if _key_of(op).startswith(_MARKER)]
+    leaves, address = {}, None
+    for marker in markers:
+        for k in [use.operand_number for use in marker.result.uses]:
+            leaves[k] = int(_key_of(marker).removeprefix(_MARKER))
+            address, last.operands[k] = marker.result.type, marker.operands[0]
+        marker.erase()
+    yield
+    makers: dict[Any, set[int]] = defaultdict(set)
     refused = []
-    for marker in (op for op in frontend.nested_ops(function) if _key_of(op).startswith(_MARKER)):
-        (value,) = marker.operands
+    for k, leaf in leaves.items():
+        value = last.operands[k]
         maker = getattr(value.owner, "operation", None)
         if _key_of(maker) and len([*value.uses]) == 1 and not _has_aliases(maker):
-            marked.setdefault(maker, {})[ir.OpResult(value).result_number] = marker
+            makers[maker].add(ir.OpResult(value).result_number)
         else:
-            refused.append(int(_key_of(marker).removeprefix(_MARKER)))
+            refused.append(leaf)
     if refused:
         raise NotOursError(*refused)
-    for call, markers in marked.items():
-        olds = [markers[k].result if k in markers else x for k, x in enumerate(call.results)]
-        sizes = {len(call.operands) + k: _bytes(call.results[k].type) for k in sorted(markers)}
-        key = f"{_key_of(call)} {sizes}"
-        wrapper = _Redirection(native.kernels[_key_of(call)], sizes)
-        code = native.Code(ctypes.addressof(wrapper.descriptor), wrapper)
-        made.append(native.kernels.setdefault(key, code))
-        with ir.InsertionPoint(call), call.location:
-            types, attributes = [old.type for old in olds], {bridge.KEY_ATTRIBUTE: key}
-            new = stablehlo.custom_call(bridge.TARGET, [*call.operands], types, attributes, {})
-        for old, result in zip(olds, new.results, strict=True):
-            old.replace_all_uses_with(result)
-        for op in (*markers.values(), call):
-            op.erase()
-    return made
+    kernels += (_redirect(call, sorted(results), address) for call, results in makers.items())
+
+
+def _redirect(call: Any, results: Sequence[int], address: Any) -> native.Code:
+    """Replace a call by one in which these results have the type `address`."""
+    sizes = {len(call.operands) + k: _bytes(call.results[k].type) for k in results}
+    key = f"{_key_of(call)} {sizes}"
+    wrapper = _Redirection(native.kernels[_key_of(call)], sizes)
+    code = native.kernels.setdefault(
+        key, native.Code(ctypes.addressof(wrapper.descriptor), wrapper)
+    )
+    types = [address if k in results else x.type for k, x in enumerate(call.results)]
+    with ir.InsertionPoint(call), call.location:
+        attributes = {bridge.KEY_ATTRIBUTE: key}
+        new = stablehlo.custom_call(bridge.TARGET, [*call.operands], types, attributes, {})
+    for old, result in zip(call.results, new.results, strict=True):
+        old.replace_all_uses_with(result)
+    call.erase()
+    return code
 
 
 def _has_aliases(call: Any) -> bool:

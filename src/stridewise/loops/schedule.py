@@ -19,8 +19,14 @@ MOST_OVERLAP = 0.6  # beyond this share of repeated work, a trip through memory 
 
 
 class _OpenSweep:
-    def __init__(self, first: Stage, target: Target, readers: dict[Source, list[Node]]) -> None:
-        self.target, self.readers = target, readers
+    def __init__(
+        self,
+        first: Stage,
+        target: Target,
+        readers: dict[Source, list[Node]],
+        results: Sequence[Array],
+    ) -> None:
+        self.target, self.readers, self.results = target, readers, results
         self.stages = [first]
         self.per_row = {first} if first.folds_row else set()
         self.rank = len(first.spans) + first.folds_row
@@ -84,7 +90,7 @@ class _OpenSweep:
             assert earlier.store
             if (
                 not earlier.is_update
-                or len(self.readers[base]) > 1
+                or len(self.readers[base]) + (base in self.results) > 1
                 or not (stage.store.run or _disjoint(earlier, stage))
             ):
                 return False
@@ -165,7 +171,11 @@ def _grouped(
         if not isinstance(first, Stage):
             groups.append(first)
             continue
-        sweep = OpenKernel(first) if target.gpu else _OpenSweep(first, target, readers)
+        sweep = (
+            OpenKernel(first, results)
+            if target.gpu
+            else _OpenSweep(first, target, readers, results)
+        )
         groups.append(sweep)
         refused: set[Node] = set()
         while stage := next(
