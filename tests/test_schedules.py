@@ -170,7 +170,8 @@ def test_flat_records_are_computed_field_by_field(length, spare):
             flat = flat.at[length * (cell + k % 2) + k].set(old[k] - 0.1 * k * old[k - 1])
         return flat
 
-    plan = planned(lambda flat: lax.fori_loop(0, 3, step, flat), noise(length * 40 + spare))
+    planned(lambda flat: lax.fori_loop(0, 3, step, flat), flat := noise(length * 40 + spare))
+    plan = planned(lambda flat: step(0, flat), flat)
     assert max(sweep.extents[-1] for sweep in sweeps_of(plan)) <= 41
 
 

@@ -27,7 +27,7 @@ def shape_stages(stages: list[Stage], target: Target) -> list[Stage]:
         divisible = (
             stage.store and stage not in wanted and not stage.is_update and stage.turn is None
         )
-        for field in (y for x in _places(stage) for y in _fields(x)) if divisible else [stage]:
+        for field in _divided(stage) if divisible else [stage]:
             field.redefine(_tidied(field), field.store)
             shaped += [field] if target.gpu else [*_outlined(field), field]
     return shaped
@@ -50,20 +50,15 @@ def _moved(stage: Stage, axis: int, extents: tuple[int, ...], start: int) -> Sta
     return Stage(spans_of(kept), terms.at(stage.body, index), store)
 
 
-def _fields(stage: Stage) -> Iterator[Stage]:
+def _fields(stage: Stage, *, is_flat: bool) -> Iterator[Stage]:
+    """Cut where the formula changes, if that shows a flat buffer and not just an array's edges."""
     if stage.shape and not isinstance(stage.body, Fold):
         name, extent = ix.axis_name(0), stage.shape[0]
         guards = _exprs(stage, Choice)
         spans = [piece.box[name] for piece in ix.split(guards, {name: range(extent)}, MOST_FIELDS)]
         has_rows = any(period >= SHORTEST_ROW for period, _ in _periods(guards, name, extent))
-        if len(spans) > 1 and (
-            has_rows
-            or (
-                len(stage.shape) == 1
-                and 4 * max(map(len, spans)) < 3 * extent
-                and extent > 64 * len(spans)
-            )
-        ):
+        has_parts = 4 * max(map(len, spans)) < 3 * extent and extent > 64 * len(spans)
+        if len(spans) > 1 and (is_flat or has_rows or (len(stage.shape) == 1 and has_parts)):
             for span in spans:
                 yield from _in_rows(_moved(stage, 0, (len(span),), span.start))
             return
@@ -89,10 +84,10 @@ def _record_length(stage: Stage) -> int:
     return min((n for n in lengths if extent >= LEAST_RECORDS * n), default=0)
 
 
-def _places(stage: Stage) -> Iterator[Stage]:
-    """For a row of records, a stage for each place in one. Their stores go out interleaved."""
+def _divided(stage: Stage) -> Iterator[Stage]:
+    """A row of records gets a stage for each place in one. Their stores go out interleaved."""
     if not (length := _record_length(stage)):
-        yield stage
+        yield from _fields(stage, is_flat=False)
         return
     assert stage.store
     *outer, extent = stage.shape
@@ -101,7 +96,8 @@ def _places(stage: Stage) -> Iterator[Stage]:
         *rows, record = ix.position(shape)
         index = (*rows, record * length + place)
         store = dataclasses.replace(stage.store, index=ix.compose(stage.store.index, index))
-        yield Stage(spans_of(shape), terms.at(stage.body, index), store)
+        field = Stage(spans_of(shape), terms.at(stage.body, index), store)
+        yield from _fields(field, is_flat=not outer)
 
 
 def _in_rows(stage: Stage) -> Iterator[Stage]:
