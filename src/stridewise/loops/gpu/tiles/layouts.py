@@ -132,14 +132,10 @@ class BitMap:
 
     def of_layout(self, layout: Layout) -> Layout:
         """The same threads and registers, in the other tile's numbers."""
-        registers, order = (
-            union(map(self.linear, bits(layout.registers))),
-            map(self.linear, layout.order),
-        )
+        registers = union(map(self.linear, bits(layout.registers)))
+        order = tuple(filter(None, map(self.linear, layout.order)))
         threads = tuple(map(self.linear, layout.threads))
-        return Layout(
-            threads, registers, self(layout.origin) & ~registers, tuple(filter(None, order))
-        )
+        return Layout(threads, registers, self(layout.origin) & ~registers, order)
 
     def inverse(self, size: int) -> BitMap:
         """Of a map that repeats no element, into a tile of this size."""

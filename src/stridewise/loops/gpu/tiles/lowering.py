@@ -98,10 +98,8 @@ class _Lowering:
         if op.kind is ops.iota:
             return self._iota(op, layout)
         if op.kind is ops.constant:
-            table, whole = (
-                op["value"].array.ravel(),
-                Layout.covering(tile.tile.size, self.everywhere.threads),
-            )
+            table = op["value"].array.ravel()
+            whole = Layout.covering(tile.tile.size, self.everywhere.threads)
             return exchange(b, lambda key: b.constant(table[key], tile.dtype), whole, layout)
         if op.kind is read_slot:
             return self._staged(tile, layout).read(layout, op["ring"])
@@ -254,10 +252,8 @@ class _Lowering:
         # Copies of a load that may race could disagree, and then the threads would part ways.
         by_leaders = op.kind is not ops.load_at or op in self._ordered
         touch, (kind, attributes) = self._touch(op, layout, by_leaders), self._instruction(op)
-        sources, vector = (
-            [self.held(x, layout) for x in access.elements],
-            self.placement.runs[op].vector,
-        )
+        sources = [self.held(x, layout) for x in access.elements]
+        vector = self.placement.runs[op].vector
         results: dict[int, Value] = {}
         for keys, address, offset, guard in self._places(access, layout, vector):
             guard = b(ops.and_, guard, b.leads(layout)) if by_leaders else guard

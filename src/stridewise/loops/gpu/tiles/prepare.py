@@ -48,10 +48,8 @@ def alignments(function: Block) -> dict[int, int]:
             ends = [
                 n for n, stride in zip(extents, strides, strict=True) if constant_of(stride) == 1
             ]
-            pending, width = (
-                [address, *ends, *strides] if ends else [],
-                ops.WIDEST_ACCESS // view["dtype"].itemsize,
-            )
+            pending = [address, *ends, *strides] if ends else []
+            width = ops.WIDEST_ACCESS // view["dtype"].itemsize
             while pending:
                 if wanted.get(value := pending.pop(), 0) < width:
                     wanted[value] = width
