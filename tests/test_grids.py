@@ -116,3 +116,30 @@ def test_random_kernels_with_long_rows(seed, monkeypatch):
     ct.launch(None, grid, kernel, got)
     for k, arrays in enumerate(zip(got, wanted, strict=True)):
         assert_same(*arrays, name=f"a{k} of\n{source}")
+
+
+def test_a_scan_may_use_a_number_from_memory():
+    @ct.kernel
+    def kernel(x, p, y):
+        m = ct.gather(p, ())
+        ct.store(y, (0, 0), ct.scan(ct.load(x, (0, 0), (4, 32)), -1, lambda a, b: (a + b) % m, 0))
+
+    x = noise(4, 32, dtype=np.int32) % 5
+    ct.launch(None, (1,), kernel, (x, np.array(5, np.int32), y := np.zeros_like(x)))
+    assert_same(y, x.cumsum(-1) % 5)
+
+
+def test_a_butterfly_network_is_not_written_out_element_by_element():
+    @ct.kernel
+    def hadamard(x, y):
+        t = ct.load(x, 0, 1024)
+        for d in ct.static_iter(range(10)):
+            u, half = t.reshape((512 >> d, 2, 1 << d)), (512 >> d, 1, 1 << d)
+            a, b = u.extract((0, 0, 0), half), u.extract((0, 1, 0), half)
+            t = ct.cat((a + b, a - b), 1).reshape((1024,))
+        ct.store(y, 0, t)
+
+    args = noise(1024, dtype=np.int32), np.zeros(1024, np.int32)
+    agrees(hadamard, (1,), *args)
+    nests = pipeline.grid_nests(hadamard.specialize(args)[0].function, STREAMING).function
+    assert sum(op.kind is ops.subtract for op in nests.walk()) < 1000

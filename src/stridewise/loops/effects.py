@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from stridewise import index as ix
 from stridewise.index import Expr, Shape
-from stridewise.ir import BOOL, I64, Op, OpKind, ops
+from stridewise.ir import Block, constant_of, BOOL, I64, Op, OpKind, ops
 from stridewise.loops import terms
 from stridewise.loops.graph import Graph
 from stridewise.loops.plan import Routine, Stage, Store, spans_of
@@ -79,12 +79,15 @@ def _routine(graph: Graph, op: Op, _: Effects) -> None:
 
 
 def _scan(graph: Graph, op: Op, _: Effects) -> None:
-    """Its arrays have three axes, of which the middle one is scanned."""
+    """Its arrays have three axes, of which the middle one is scanned. Captured numbers follow."""
     shape, axis = op.operands[0].shape, op["axis"]
     flat = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    inputs = [graph.array(graph.term(x), shape) for x in op.operands]
-    slots = [Slot.make(x.dtype, k) for k, x in enumerate(2 * op.operands)]
-    attributes = {"shape": flat, "combined": graph.combine(op.regions[0], slots)}
+    (combiner,) = op.regions
+    captured = [x for x in combiner.captures() if constant_of(x) is None]
+    inputs = [graph.array(graph.term(x), x.shape) for x in (*op.operands, *captured)]
+    closed = Block([*combiner.arguments, *captured], combiner.ops, combiner.results)
+    slots = [Slot.make(x.dtype, k) for k, x in enumerate(closed.arguments)]
+    attributes = {"shape": flat, "combined": graph.combine(closed, slots)}
     outputs: list[Array] = graph.bind(op.results)
     graph.effects.append(Routine(op.kind, attributes, inputs, outputs))
 

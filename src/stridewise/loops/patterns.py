@@ -115,7 +115,7 @@ def store(emitter: Emitter, runs: Sequence[Run]) -> None:
             for k, run in enumerate(group)
             for lane in range(width)
         )
-        if [offset for offset, _, _ in lanes] == list(range(lanes[0][0], lanes[-1][0] + 1)):
+        if all(offset == lanes[0][0] + k for k, (offset, _, _) in enumerate(lanes)):
             merged = b(
                 ops.shuffle,
                 *(run.value for run in group),

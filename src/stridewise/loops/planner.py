@@ -24,6 +24,7 @@ from stridewise.passes.accesses import Effects
 from stridewise.passes.recovery import Recovery
 
 LONGEST_WRITTEN_OUT = (32, 4, 1)  # tried in turn, until the code is small enough
+WRITTEN_OUT_IN_A_BLOCK = (4, 1)  # where extents are powers of two, so that longer axes fill vectors
 _DEFINITIONS = {
     ops.reduce: define_reduction,
     ops.scatter: define_scatter,
@@ -63,7 +64,7 @@ class _Planner:
         carried: bool = False,
     ) -> tuple[Plan, Plan]:
         """The block's plan; and for a loop's body, a second of the copies that change nothing."""
-        for unrolled in LONGEST_WRITTEN_OUT:
+        for unrolled in WRITTEN_OUT_IN_A_BLOCK if self.in_a_block else LONGEST_WRITTEN_OUT:
             graph = Graph(self.recovery, self.target, unrolled, outer)
             graph.values.update(known)
             inputs = graph.bind(arguments)

@@ -128,8 +128,11 @@ class RoutineEmitter:
         steps = min(most // across, length & -length) if across == inner else 1
         width, lanes = across * steps, Lanes(frame, "", ix.ZERO, 1, self.target.vector_bytes)
 
+        captured = [self._load(buffer, ix.ZERO, 1) for buffer in inputs[len(outputs) :]]
+        inputs = inputs[: len(outputs)]
+
         def combine(earlier: Sequence[Value], later: Sequence[Value]) -> list[Value]:
-            return lanes.combine(routine.attributes["combined"], *earlier, *later)
+            return lanes.combine(routine.attributes["combined"], *earlier, *later, *captured)
 
         def scanned(at: Expr) -> list[Value]:
             """At each level, the second half of each group takes the total of its first half.

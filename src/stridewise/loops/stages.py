@@ -28,7 +28,7 @@ SPARSE = 64  # a reader is, if it asks for fewer than one element in this many
 STORE_COST = 1  # operations that keeping a value costs, besides one load for each reader
 DEEPEST = 80  # terms inlined within each other
 MOST_GROWTH = 12  # times the number of funcs that writing out short axes may make...
-LEAST_BUDGET = 2500  # ...or this many, if that is more
+BUDGET_A_PLACE = 80  # ...or this many for each place of the longest such axis, if that is more
 
 
 class TooLargeError(Exception):
@@ -52,7 +52,7 @@ def make_stages(
     for array, term in graph.stored.items():
         if array.size:
             roots += fields_of(array, term, short.of_stored(term, array.shape))
-    inliner = _Inliner(recomputed, graph.unrolled > 1)
+    inliner = _Inliner(recomputed, graph.unrolled)
     stages = inliner.run(roots)
     return _without_copies(stages), inliner.funcs
 
@@ -69,8 +69,8 @@ def fields_of(array: Array, term: Term, written_out: list[int]) -> Iterable[Stag
 
 
 class _Inliner:
-    def __init__(self, recomputed: Collection[Func], limited: bool) -> None:
-        self.recomputed, self.limited = recomputed, limited
+    def __init__(self, recomputed: Collection[Func], unrolled: int) -> None:
+        self.recomputed, self.unrolled = recomputed, unrolled
         self.demands: dict[Func, dict[tuple[Stage, Index], _Demand]] = {}
         self.queue: list[tuple[int, Func]] = []
         self.replacements: dict[tuple[Source, Index], Term] = {}
@@ -83,12 +83,17 @@ class _Inliner:
             self._add(root)
         while self.queue:
             self._decide(heapq.heappop(self.queue)[1])
-            if self.limited and self.instances > max(LEAST_BUDGET, MOST_GROWTH * len(self.demands)):
+            if self.unrolled > 1 and self._is_over_budget:
                 raise TooLargeError
         resolve = terms.Replacement(self.replacements)
         for stage in self.stages:
             stage.transform(resolve)
         return self.stages[::-1]
+
+    @property
+    def _is_over_budget(self) -> bool:
+        least = BUDGET_A_PLACE * self.unrolled
+        return self.instances > max(least, min(self.unrolled + 1, MOST_GROWTH) * len(self.demands))
 
     def _add(self, stage: Stage) -> None:
         self.stages.append(stage)
@@ -111,9 +116,14 @@ class _Inliner:
             old.inlinable &= new.inlinable
 
     def _decide(self, func: Func) -> None:
-        """Along axes on which every demand is a constant, each constant is a field of its own."""
+        """Along axes on which every demand is a constant, each constant is a field of its own.
+
+        In a butterfly network that would go on doubling them, and so it ends with the budget.
+        """
         demands = self.demands[func]
         fixed = [k for k in range(len(func.shape)) if all(at[k].is_constant for _, at in demands)]
+        if self._is_over_budget:
+            fixed = [k for k in fixed if len({at[k] for _, at in demands}) == 1]
         fields: dict[Index, list[tuple[Stage, Index]]] = defaultdict(list)
         for stage, index in demands:
             fields[tuple(index[axis] for axis in fixed)].append((stage, index))
