@@ -148,5 +148,14 @@ def vadd(a, b, c, _tile):
 
 IN_NUMBA = {
     function.__name__: function
-    for function in (histogram, layernorm, prefix_sum, scalar_flow, softmax, stencil, transpose, vadd)
+    for function in (
+        histogram,
+        layernorm,
+        prefix_sum,
+        scalar_flow,
+        softmax,
+        stencil,
+        transpose,
+        vadd,
+    )
 }

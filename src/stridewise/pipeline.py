@@ -17,7 +17,7 @@ from stridewise.passes.contract import RECIPROCALS, contract
 from stridewise.passes.counted_loops import COUNT_LOOPS
 from stridewise.passes.decompose import DECOMPOSE
 from stridewise.passes.elementary import ELEMENTARY
-from stridewise.passes.halves import HALVES, NATIVE_F16
+from stridewise.passes.halves import halves
 from stridewise.runtime import cache, machine
 
 Trace: TypeAlias = Callable[[str, Block], Block]  # sees the IR after each pass, and hands it on
@@ -65,13 +65,13 @@ def grid_nests(kernel: Block, target: Target, trace: Trace = _untraced) -> Nests
 
 def finish(made: Nests, target: Target, trace: Trace = _untraced) -> str:
     body = made.function
-    halves = any(
+    has_halves = any(
         isinstance(x.type, Tile) and x.dtype in (F16, BF16)
         for op in body.walk()
         for x in op.results
     )
-    if halves or any(op.kind in ELEMENTARY.by_kind for op in body.walk()):
-        rules = Rules(CANONICALIZE, NATIVE_F16 if target.converts_f16 else HALVES, ELEMENTARY)
+    if has_halves or any(op.kind in ELEMENTARY.by_kind for op in body.walk()):
+        rules = Rules(CANONICALIZE, halves(F16) if target.converts_f16 else halves(), ELEMENTARY)
         body = trace("expand", rewrite(body, rules))
     return to_llvm(dataclasses.replace(made, function=body), target)
 

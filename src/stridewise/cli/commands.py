@@ -13,7 +13,6 @@ from stridewise.errors import Error, InputError
 from stridewise.options import BROADCASTS, TARGETS, Options
 
 app = typer.Typer(
-    help="A compiler for array programs that understands index arithmetic.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -43,6 +42,23 @@ class Stage(enum.StrEnum):
     ASM = "asm"
     PTX = "ptx"
     SASS = "sass"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        import importlib.metadata
+
+        print(f"stridewise {importlib.metadata.version('stridewise')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """A compiler for array programs that understands index arithmetic."""
 
 
 @app.command()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from stridewise import index as ix
 from stridewise.index import Expr, Shape
-from stridewise.ir import Block, constant_of, BOOL, I64, Op, OpKind, ops
+from stridewise.ir import BOOL, I64, Block, Op, OpKind, constant_of, ops
 from stridewise.loops import terms
 from stridewise.loops.graph import Graph
 from stridewise.loops.plan import Routine, Stage, Store, spans_of

@@ -1,26 +1,35 @@
-"""16-bit floats are computed in f32, and converted by integer arithmetic that any CPU has."""
+"""16-bit floats are computed in f32, and converted by the processor or by integer arithmetic."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 
-from stridewise.ir import BF16, F16, F32, KINDS, U16, U32, Builder, Op, Rules, Value, ops
+from stridewise.ir import BF16, F16, F32, KINDS, U16, U32, Builder, DType, Op, Rules, Value, ops
 from stridewise.passes.formula import Formula
 
-HALVES = Rules()
-NATIVE_F16 = Rules()  # in its place, for a processor that converts between f16 and f32
-
 _REBIAS = (127 - 15) << 23
-
-
 _ARITHMETIC = [
     k for k in KINDS.values() if k.elementwise and k not in (ops.select, ops.convert, ops.bitcast)
 ]
 
 
-@HALVES.on(*_ARITHMETIC)
-@NATIVE_F16.on(*_ARITHMETIC)
-def compute_wide(b: Builder, op: Op) -> Value | None:
+@functools.cache
+def halves(*native: DType) -> Rules:
+    """For a processor that has instructions between f32 and the `native` types."""
+    rules = Rules()
+    rules.on(*_ARITHMETIC)(_compute_wide)
+
+    @rules.on(ops.convert)
+    def convert(b: Builder, op: Op) -> Value | None:
+        (x,), dtype = op.operands, op.result.dtype
+        if {x.dtype, dtype}.isdisjoint(native):
+            return _convert_by_bits(Formula(b, x), dtype)
+        return None if F32 in (x.dtype, dtype) else b.convert(b.convert(x, F32), dtype)
+
+    return rules
+
+
+def _compute_wide(b: Builder, op: Op) -> Value | None:
     if op.operands[0].dtype not in (F16, BF16):
         return None
     return b.convert(
@@ -28,28 +37,14 @@ def compute_wide(b: Builder, op: Op) -> Value | None:
     )
 
 
-@HALVES.on(ops.convert)
-def convert_by_bits(b: Builder, op: Op) -> Value | None:
-    x, dtype = Formula(b, op.operands[0]), op.result.dtype
+def _convert_by_bits(x: Formula, dtype: DType) -> Value | None:
     if x.dtype in (F16, BF16):
         bits = x.bits_as(U16).to(U32)
         return (bits << 16 if x.dtype == BF16 else _widen(bits)).bits_as(F32).to(dtype).value
     if dtype in (F16, BF16):
-        return (
-            (_round_to_brain if dtype == BF16 else _round_to_half)(x.to(F32))
-            .to(U16)
-            .bits_as(dtype)
-            .value
-        )
+        rounded = (_round_to_brain if dtype == BF16 else _round_to_half)(x.to(F32))
+        return rounded.to(U16).bits_as(dtype).value
     return None
-
-
-@NATIVE_F16.on(ops.convert)
-def convert_through_f32(b: Builder, op: Op) -> Value | Sequence[Value] | None:
-    (x,), dtype = op.operands, op.result.dtype
-    if F16 not in (x.dtype, dtype):
-        return convert_by_bits(b, op)
-    return None if F32 in (x.dtype, dtype) else b.convert(b.convert(x, F32), dtype)
 
 
 def _widen(bits: Formula) -> Formula:

@@ -12,7 +12,6 @@ from stridewise.ir import (
     BF16,
     BOOL,
     F16,
-    F32,
     I32,
     INTEGERS,
     U64,
@@ -32,21 +31,11 @@ from stridewise.loops.gpu.tiles.barriers import Touch
 from stridewise.loops.gpu.tiles.layouts import Layout, bits, log2
 from stridewise.passes.canonicalize import CANONICALIZE
 from stridewise.passes.elementary import BY_LIBRARY, ELEMENTARY
-from stridewise.passes.halves import HALVES, convert_by_bits
+from stridewise.passes.halves import halves
 
 T = TypeVar("T")
 
-THREAD_RULES = Rules(CANONICALIZE, HALVES, BY_LIBRARY, ELEMENTARY)
-THREAD_RULES.by_kind[ops.convert].remove(convert_by_bits)
-
-
-@THREAD_RULES.on(ops.convert)
-def convert_through_f32(b: Builder, op: Op) -> Value | None:
-    """A GPU has instructions between the 16-bit floats and f32."""
-    dtypes = {op.operands[0].dtype, op.result.dtype}
-    if F32 in dtypes or dtypes.isdisjoint((F16, BF16)):
-        return None
-    return b.convert(b.convert(op.operands[0], F32), op.result.dtype)
+THREAD_RULES = Rules(CANONICALIZE, halves(F16, BF16), BY_LIBRARY, ELEMENTARY)
 
 
 def split_constant(value: Value) -> tuple[Value, Value | None]:
