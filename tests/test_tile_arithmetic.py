@@ -207,6 +207,13 @@ def test_directed_arithmetic(dtype):
     computes(function, (x, y), expected.T.reshape(-1, 16))
 
 
+def test_a_combiner_may_read_tiles_from_around_it():
+    def function(x, moduli):
+        return (ct.reduce(x, 0, lambda p, q: (p + q) % moduli.extract(1, ()), 0),)
+
+    computes(function, (np.arange(8, dtype=np.int32), np.int32([3, 11])), [np.int32(28 % 11)])
+
+
 def test_an_integer_exponent_keeps_its_parity():
     computes(
         lambda x, n: (x**n,),

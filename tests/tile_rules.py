@@ -23,6 +23,7 @@ RM, PM, MO, MS = ct.RoundingMode, ct.PaddingMode, ct.MemoryOrder, ct.MemoryScope
 b8, i8, i16, i32, i64 = ct.bool_, ct.int8, ct.int16, ct.int32, ct.int64
 u8, u32, u64, f8, tf32 = ct.uint8, ct.uint32, ct.uint64, ct.float8_e4m3fn, ct.tfloat32
 f16, bf16, f32, f64 = ct.float16, ct.bfloat16, ct.float32, ct.float64
+E8, F4 = ct.float8_e8m0fnu, ct.float4_e2m1fn
 SIZES, LIST, TABLE, TYPED = (4, (8, 2)), [1, 2], {"a": 1}, np.float16(2)
 
 def t(dtype, shape=(4,)):
@@ -140,6 +141,13 @@ def twice():
 @contextlib.contextmanager
 def sometimes(flag):
     if flag:
+        yield
+
+@contextlib.contextmanager
+def once():
+    yield 1
+    while True:
+        break
         yield
 
 @contextlib.contextmanager

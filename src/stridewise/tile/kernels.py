@@ -49,7 +49,7 @@ def _check_hints(hints: dict[str, Any]) -> None:
     for name, hint in hints.items():
         if name not in _HINTS:
             raise TypeError(f"Unknown kernel hint {name!r}: there are {', '.join(_HINTS)}")
-        for value in hint.values if isinstance(hint, ByTarget) else (hint,):
+        for value in hint.by_target.values() if isinstance(hint, ByTarget) else (hint,):
             if value is not None and value not in _HINTS[name]:
                 raise ValueError(f"{name} should be one of {list(_HINTS[name])}, not {value!r}")
 

@@ -226,7 +226,11 @@ def _named(name: str, summary: str, function: Callable[..., Any]) -> Callable[..
 def _wrapping(name: str, kind: OpKind) -> Callable[..., Any]:
     def function(x: Any, y: Any, /) -> Tile:
         typed = {operand.dtype for operand in (x, y) if isinstance(operand, Tile)}
-        if len(typed) != 1 or not (dtype := typed.pop()).is_integer or float in map(type, (x, y)):
+        if (
+            len(typed) != 1
+            or not (dtype := typed.pop()).is_integer
+            or {bool, float} & {type(x), type(y)}
+        ):
             raise TileTypeError(
                 f"{name}() needs one concrete integer dtype, not {describe(x)} and {describe(y)}"
             )
@@ -246,10 +250,9 @@ def _bitwise(name: str, python: Callable[..., Any], kind: OpKind) -> Callable[..
             return _fold(python, x, y)
         if dtype_of(x).is_float or dtype_of(y).is_float:
             raise TileTypeError("Only integers or booleans have bitwise operations: use bitcast()")
-        if isinstance(x, Tile) and isinstance(y, Tile) and x.dtype is not y.dtype:
-            raise TileTypeError(
-                f"Bitwise operands must have one dtype, not {x.dtype} and {y.dtype}"
-            )
+        a, b = dtype_of(x), dtype_of(y)
+        if a is not b and int not in (type(x), type(y)):
+            raise TileTypeError(f"Bitwise operands must have one dtype, not {a} and {b}")
         return apply(kind, *unify(x, y))
 
     return _named(name, f"Bitwise {kind.name} of integers or booleans of one dtype.", function)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stridewise.frontend.tile import dtypes, memory, views
+from stridewise.frontend.tile.conversions import dtype_of
 from stridewise.frontend.tile.declarations import MemoryOrder, MemoryScope
 from stridewise.frontend.tile.emitter import current
 from stridewise.frontend.tile.errors import TileTypeError
@@ -38,8 +39,8 @@ def _atomic(
         listed = ", ".join(map(str, allowed))
         raise TileTypeError(f"Unsupported array dtype {dtype}: an atomic {op} takes {listed}")
     for value in values.values() if op in ("and", "or", "xor") else ():
-        if isinstance(value, Tile) and value.dtype is not dtype:
-            raise TileTypeError(f"A bitwise atomic on {dtype} takes that dtype, not {value.dtype}")
+        if (given := dtype_of(value)) is not dtype:
+            raise TileTypeError(f"A bitwise atomic on {dtype} takes that dtype, not {given}")
     b, (order, scope) = current(), memory.check_order(order, scope, *_ORDERS)
     (old,) = b.write(
         ops.atomic,

@@ -113,7 +113,13 @@ class ByTarget(Generic[T]):
         for target in value_by_target:
             if not re.fullmatch(r"sm_\d+[a-z]?", target):
                 raise ValueError(f"ByTarget takes names like sm_100, not {target!r}")
-        self.values = (default, *value_by_target.values())
+        self.by_target = value_by_target | ({} if default is None else {"default": default})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ByTarget) and self.by_target == other.by_target
+
+    def __repr__(self) -> str:
+        return f"ByTarget({', '.join(f'{name}={x!r}' for name, x in self.by_target.items())})"
 
 
 def function(func: Any = None, /, *, host: bool = False, tile: bool = True) -> Any:

@@ -32,7 +32,7 @@ class Emitter(ir.Builder):
         super().__init__()
         self.locate, self.call = locate, call
         self.written: set[int] = set()
-        self.evaluating_statically = False
+        self.static_keyword = ""  # such as "static_eval", while Python evaluates its argument
         self.in_combiner = False
         self._orders: dict[Block, _Order] = {}
 
@@ -45,7 +45,7 @@ class Emitter(ir.Builder):
             _CURRENT.reset(previous)
 
     def emit(self, kind: OpKind, *operands: Value, **attributes: Any) -> Sequence[Value]:
-        if not kind.elementwise and kind not in (ops.constant, ops.broadcast, ops.reshape):
+        if not kind.elementwise and kind not in (ops.constant, ops.broadcast, ops.reshape, ops.mma):
             self.require_run_time("Functions of tiles, other than arithmetic,")
         return super().emit(kind, *operands, **attributes)
 
@@ -72,9 +72,9 @@ class Emitter(ir.Builder):
         self.forget_order()
 
     def require_run_time(self, what: str) -> None:
-        if self.evaluating_statically:
+        if self.static_keyword:
             raise TileStaticEvalError(
-                f"{what} cannot be called in an expression that Python evaluates"
+                f"{what} cannot be called in {self.static_keyword}(), which Python evaluates"
             )
 
     def read(

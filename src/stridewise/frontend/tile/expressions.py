@@ -175,7 +175,7 @@ class Evaluator(abc.ABC):
         holds = operators.binary(type(op), left, right := self.evaluate(node))
         if not rest:
             return holds
-        return choose(truth(holds), lambda: truth(self._chain(right, rest)), lambda: False)
+        return choose(truth(holds), lambda: self._chain(right, rest), lambda: False)
 
     def _field(self, node: ast.expr) -> Any:
         """One part of an f-string."""
@@ -217,7 +217,7 @@ class Evaluator(abc.ABC):
         """The items of `static_iter(...)`, if that is what the node is."""
         if (iterable := self.argument_of(node, static.static_iter)) is None:
             return None
-        return tuple(static.evaluate(iterable, self.frame, static.items))
+        return tuple(static.evaluate(static.static_iter, iterable, self.frame))
 
     def _comprehension(self, node: ast.GeneratorExp) -> tuple[Any, ...]:
         def generate(clauses: list[ast.comprehension]) -> Iterator[Any]:
@@ -241,15 +241,15 @@ class Evaluator(abc.ABC):
         return members
 
     def _static_assert(self, condition: ast.expr, message: ast.expr | None = None) -> None:
-        holds = plain(lift(static.evaluate(condition, self.frame)))
+        holds = plain(lift(static.evaluate(static.static_assert, condition, self.frame)))
         if not values.expect(holds, bool, "the condition of static_assert()"):
-            text = message and static.evaluate(message, self.frame)
+            text = message and static.evaluate(static.static_assert, message, self.frame)
             detail = "" if text is None or str(text) == "" else f": {text}"
             raise TileStaticAssertionError(f"Static assertion failed{detail}")
 
     def _call(self, node: ast.Call) -> Any:
         if (marker := self._keyword(node)) is static.static_eval:
-            return lift(static.evaluate(node.args[0], self.frame))
+            return lift(static.evaluate(marker, node.args[0], self.frame))
         if marker is static.static_assert:
             return self._static_assert(*node.args)
         if marker:

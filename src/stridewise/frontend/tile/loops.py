@@ -40,6 +40,7 @@ class _Carries:
 
     def __init__(self, variables: Variables, assigned: Collection[str]) -> None:
         self.outer, self.assigned = variables, assigned
+        self.spoilt: Variables = {}
         # For each carried variable, its leaves at the loop's head. None marks a carried leaf.
         self.heads = {
             name: [None if is_number(x) and not isinstance(x, Specialized) else [x] for x in parts]
@@ -69,6 +70,13 @@ class _Carries:
             variables[name] = rebuild(self.outer[name], iter(new))
         return variables
 
+    def at_break(self, variables: Variables, head: Variables) -> Variables:
+        """A variable may leave a `while` with another type, provided that it is not read again."""
+        for name in self.heads:
+            if not have_one_type(before := self.outer[name], variables[name]):
+                self.spoilt[name] = Unusable(mismatch(title(name), before, variables[name]))
+        return variables | {name: head[name] for name in self.spoilt}
+
     def widen(self, variables: Variables) -> bool:
         """Make the head admit these variables too. Says whether that changed it."""
         changed = False
@@ -81,6 +89,12 @@ class _Carries:
                 elif head and is_number(leaf) and not are_equal(leaf, head[0]):
                     heads[k], changed = None, True
         return changed
+
+
+def _after_loop(before: Any, last: Any, carried: Any) -> Any:
+    if is_number(before) and is_constant((before, last)) and are_equal(before, last):
+        return last if is_loose(before) else before
+    return carried
 
 
 class _Loop:
@@ -127,9 +141,8 @@ class _Loop:
         )
         after, again = self.carries.variables(results), self.flow.exits[Exit.CONTINUE]
         for name in self.carries.heads:  # a constant that each trip sets again is still one
-            before, last = self.carries.outer[name], again[name]
-            if is_number(before) and is_constant((before, last)) and are_equal(before, last):
-                after[name] = last if is_loose(before) else before
+            versions = self.carries.outer[name], again[name], after[name]
+            after[name] = rebuild(after[name], map(_after_loop, *map(leaves, versions)))
         return Flow({Exit.END: after})
 
     def emit_while(self, test: Callable[[Variables, Tile], Any]) -> Flow:
@@ -169,7 +182,7 @@ class _Loop:
             for exit, variables in escaping.items()
         }
         if not self.endless or not exits:
-            exits[Exit.END] = self.carries.variables(results)
+            exits[Exit.END] = self.carries.variables(results) | self.carries.spoilt
         returned = equal(Tile.of(results[-1]), int(Exit.RETURN))
         return Flow(exits, where(returned, int(Exit.RETURN), int(Exit.END)))
 
@@ -218,5 +231,12 @@ def while_loop(
         holds = test(carries.variables(trial.arguments))
     if holds is False:
         return Flow({Exit.END: variables})
-    loop = _Loop(carries, lambda variables, _: body(variables), endless=holds is True)
+
+    def trace(variables: Variables, _: Tile) -> Flow:
+        flow = body(variables)
+        if holds is not True and Exit.BREAK in flow.exits:
+            flow.exits[Exit.BREAK] = carries.at_break(flow.exits[Exit.BREAK], variables)
+        return flow
+
+    loop = _Loop(carries, trace, endless=holds is True)
     return loop.emit_while(lambda variables, _: test(variables))

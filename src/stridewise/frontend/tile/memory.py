@@ -65,7 +65,8 @@ def num_blocks(axis: Any) -> Tile:
     return _of_grid(ops.block_count, axis)
 
 
-def check_hints(latency: Any = None, allow_tma: Any = None) -> None:
+def check_access(latency: Any = None, allow_tma: Any = None) -> None:
+    current().require_run_time("Loads and stores")
     if latency is not None and not 1 <= constant_integer(latency, "latency") <= 10:
         raise TileValueError(f"The hint latency={latency} must be between 1 and 10")
     if allow_tma is not None:
@@ -77,9 +78,11 @@ def check_order(order: Any, scope: Any, *allowed: MemoryOrder) -> tuple[MemoryOr
     if order not in allowed:
         names = ", ".join(member.name for member in allowed)
         raise TileTypeError(f"Invalid memory order {order.name}: this access takes {names}")
+    if scope is MemoryScope.CLUSTER:
+        raise TileTypeError("Invalid memory scope CLUSTER: tile code has BLOCK, DEVICE and SYS")
     if (order is MemoryOrder.WEAK) != (scope is MemoryScope.NONE):
-        needs = "no memory scope" if order is MemoryOrder.WEAK else "a memory scope"
-        raise TileTypeError(f"An access in {order.name} memory order takes {needs}")
+        verb = "cannot have" if order is MemoryOrder.WEAK else "requires"
+        raise TileTypeError(f"An access with {order.name} memory ordering {verb} a memory scope")
     return order, scope
 
 
@@ -180,7 +183,7 @@ def load(
     memory_scope: Any = MemoryScope.NONE,
 ) -> Tile:
     """The tile of this shape at `index`, which counts tiles. `order` permutes the array first."""
-    check_hints(latency, allow_tma)
+    check_access(latency, allow_tma)
     tiling = dataclasses.replace(tiling_of(array, shape, order), padding=padding_mode)
     allowed = MemoryOrder.WEAK, MemoryOrder.RELAXED, MemoryOrder.ACQUIRE
     with _ordered(*check_order(memory_order, memory_scope, *allowed)):
@@ -201,7 +204,7 @@ def store(
     memory_scope: Any = MemoryScope.NONE,
 ) -> None:
     """Write a tile where `load` would read it. Elements beyond the array's edge are dropped."""
-    check_hints(latency, allow_tma)
+    check_access(latency, allow_tma)
     allowed = MemoryOrder.WEAK, MemoryOrder.RELAXED, MemoryOrder.RELEASE
     with _ordered(*check_order(memory_order, memory_scope, *allowed)):
         store_tile(array, tiling_of(array, shape_of(tile), order), index, tile, check_bounds)
@@ -240,7 +243,7 @@ def gather(
     latency: Any = None,
 ) -> Tile:
     """The elements at these indices. Lanes that are masked off or outside give the padding."""
-    check_hints(latency)
+    check_access(latency)
     after = lanes(array, indices, mask, {"The padding value": padding_value})
     checked = expect(check_bounds, bool, "check_bounds")
     value = current().read(ops.load_at, array.aliases, [tensor_view(array)], after, checked=checked)
@@ -258,7 +261,7 @@ def scatter(
     latency: Any = None,
 ) -> None:
     """Write elements at these indices, except in lanes that are masked off or outside."""
-    check_hints(latency)
+    check_access(latency)
     after = lanes(array, indices, mask, {"The stored value": value})
     checked = expect(check_bounds, bool, "check_bounds")
     current().write(ops.store_at, array.aliases, [tensor_view(array)], after, checked=checked)

@@ -9,6 +9,7 @@ import enum
 import inspect
 import math
 import operator
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -40,8 +41,8 @@ from stridewise.frontend.tile.values import (
     describe,
     expect,
     is_constant,
-    is_loose,
     is_number,
+    lift,
     plain,
 )
 
@@ -131,6 +132,8 @@ def _generates(x: Any, y: Any, name: str) -> bool:
 
 def _equal(x: Any, y: Any) -> Any:
     if isinstance(x, tuple) and isinstance(y, tuple):
+        if is_constant((x, y)) and not any(map(records.is_users, (*x, *y))):
+            return bool(plain(x) == plain(y))
         return len(x) == len(y) and _all(binary(ast.Eq, *pair) for pair in zip(x, y, strict=True))
     if _generates(x, y, "eq"):
         return _equal(_compared_fields(x), _compared_fields(y))
@@ -138,8 +141,15 @@ def _equal(x: Any, y: Any) -> Any:
         return False
     if x is None or y is None:
         return x is y
-    if is_constant((x, y)) and not records.is_users(x):
-        return bool(plain(x) == plain(y))
+    kinds = (
+        str,
+        enum.Enum,
+        dtypes.DType,
+        dict,
+        types.FunctionType | types.BuiltinFunctionType | type,
+    )
+    if is_constant((x, y)) and any(isinstance(x, kind) and isinstance(y, kind) for kind in kinds):
+        return bool(x == y)
     return NotImplemented
 
 
@@ -267,12 +277,12 @@ def on_constants(function: Callable[..., Any]) -> Callable[..., Any]:
     """A function of Python's that a kernel may call only on constants."""
 
     def fold(*arguments: Any) -> Any:
-        if not all(is_loose(x) or isinstance(x, str) for x in plain(arguments)):
+        if not is_constant(arguments):
             raise TileTypeError(
                 f"{function.__name__}() takes only constants in a kernel, not {describe(arguments)}"
             )
         try:
-            return function(*plain(arguments))
+            return lift(function(*plain(arguments)))
         except (ArithmeticError, TypeError, ValueError) as error:
             mistyped = isinstance(error, TypeError) or function in (int, float)
             kind = TileTypeError if mistyped else TileValueError

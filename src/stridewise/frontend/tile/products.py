@@ -16,7 +16,7 @@ from stridewise.frontend.tile.conversions import (
 from stridewise.frontend.tile.dtypes import DType
 from stridewise.frontend.tile.emitter import current
 from stridewise.frontend.tile.errors import TileTypeError
-from stridewise.frontend.tile.shapes import expand_dims, zeros
+from stridewise.frontend.tile.shapes import expand_dims
 from stridewise.frontend.tile.values import Tile, describe, expect
 from stridewise.index import Shape
 from stridewise.ir import ops, replaced
@@ -87,7 +87,8 @@ def matmul(x: Any, y: Any, /) -> Tile:
     left = reshaped(x, (1, *x.shape)) if x.ndim == 1 else x
     right = reshaped(y, (*y.shape, 1)) if y.ndim == 1 else y
     *batch, rows, columns = shape = _product_shape(left, right)
-    product = convert(mma(left, right, zeros(shape, _accumulators(dtype)[-1])), dtype)
+    zeros = broadcast(convert(0, _accumulators(dtype)[-1]), shape)
+    product = convert(mma(left, right, zeros), dtype)
     return reshaped(product, (*batch, *[rows] * (x.ndim > 1), *[columns] * (y.ndim > 1)))
 
 

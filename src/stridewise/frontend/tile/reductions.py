@@ -37,6 +37,27 @@ from stridewise.index import Shape
 from stridewise.ir import ops
 
 
+def _on_scalars(region: ir.Block) -> bool:
+    return all(op.kind.elementwise or op.kind is ops.constant for op in region.ops)
+
+
+def _hoist(region: ir.Block) -> None:
+    """Move what depends on neither the elements nor memory to before the region."""
+    varying, kept = {*region.arguments}, []
+    for op in region.ops:
+        if (
+            op.pure
+            and op.kind is not ops.token
+            and not op.regions
+            and varying.isdisjoint(op.operands)
+        ):
+            current().block.ops.append(op)
+        else:
+            varying.update(op.results)
+            kept.append(op)
+    region.ops = kept
+
+
 def _combiner(tiles: Sequence[Tile], combine: Callable[..., Any]) -> ir.Block:
     """The region in which `combine` makes one element of each tile out of two."""
     b, kinds = current(), [tile.dtype for tile in tiles]
@@ -55,10 +76,12 @@ def _combiner(tiles: Sequence[Tile], combine: Callable[..., Any]) -> ir.Block:
                 raise TileTypeError(f"func must return scalars, not {describe(element)}")
             region.results.append(element.value)
     prune(region)
-    if not all(op.kind.elementwise or op.kind is ops.constant for op in region.ops):
+    if not _on_scalars(region):
+        _hoist(region)
+    if not _on_scalars(region):
         raise TileSyntaxError(
             "The function of a reduction or a scan may only compute with scalars: "
-            "it cannot hold loops, tiles, printing or accesses to memory"
+            "it cannot hold loops, tiles, or operations with memory effects such as printing"
         )
     return region
 
@@ -85,7 +108,7 @@ def _reduce(
 def _axes(axis: Any, rank: int) -> Shape:
     axes = range(rank) if axis is None else [axis_of(member, rank) for member in as_tuple(axis)]
     if len(set(axes)) != len(axes):
-        raise TileTypeError(f"Repeated reduction axis in {plain(axis)}")
+        raise TileTypeError(f"Repeated reduction axis {max(axes, key=axes.count)} in {plain(axis)}")
     return tuple(sorted(axes))
 
 

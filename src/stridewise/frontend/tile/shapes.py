@@ -36,6 +36,7 @@ from stridewise.frontend.tile.values import (
     is_constant,
     is_loose,
     plain,
+    require_tuple,
     tile_shape,
 )
 from stridewise.index import Shape
@@ -68,6 +69,8 @@ def arange(size: Any, /, *, dtype: Any, start: Any = 0, step: Any = 1) -> Tile:
     )
     for kind, operand, neutral in (ops.multiply, step, 1), (ops.add, start, 0):
         if not is_constant(number(operand)) or plain(operand) != neutral:
+            if dtype is dtypes.bool_:
+                raise TileTypeError("arange() does not support bool with a start or a step")
             tile = apply(kind, *unify(tile, operand, dtype=computed))
     return convert(tile, dtype)
 
@@ -114,9 +117,7 @@ def astype_method(x: Any, /, dtype: Any, *, rounding_mode: Any = None) -> Any:
 
 def reshape(x: Any, /, shape: Any) -> Tile:
     """The same elements in row-major order. One extent may be -1."""
-    if not isinstance(shape, tuple):
-        raise TileTypeError(f"Expected a tuple for the shape, not {describe(shape)}")
-    tile, extents = as_tile(x), constant_integers(shape, "a shape")
+    tile, extents = as_tile(x), constant_integers(require_tuple(shape, "the shape"), "a shape")
     size, known = tile.type.size, math.prod(n for n in extents if n != -1)
     if extents.count(-1) > 1:
         raise TileTypeError(f"Only one dimension can be -1, but the shape is {extents}")
@@ -131,7 +132,7 @@ def item(x: Any, /) -> Tile:
 
 
 def permutation(axes: Any, rank: int) -> Shape:
-    order = tuple(axis_of(axis, rank) for axis in as_tuple(axes))
+    order = tuple(axis_of(axis, rank) for axis in require_tuple(axes, "the order of axes"))
     if sorted(order) != list(range(rank)):
         raise TileTypeError(f"{plain(axes)} is not a permutation of {rank} axes")
     return order
@@ -182,7 +183,7 @@ def subscript(x: Tile, key: Any, /) -> Tile:
 
 def broadcast_to(x: Any, /, shape: Any) -> Tile:
     """x, repeated to fill a shape by NumPy's rules."""
-    return broadcast(as_tile(x), tile_shape(shape))
+    return broadcast(as_tile(x), tile_shape(require_tuple(shape, "the shape")))
 
 
 def cat(tiles: Any, /, axis: Any) -> Tile:
@@ -201,8 +202,8 @@ def _window(tile: Tile, index: Any, shape: Shape) -> list[Tile]:
     index = as_tuple(index)
     if not len(index) == len(shape) == tile.ndim:
         raise TileTypeError(
-            f"An index of size {len(index)} and the shape {shape} do not match the rank of "
-            f"{describe(tile)}"
+            f"An index of size {len(index)} and the shape {shape} must both have the tile rank, "
+            f"which is {tile.ndim}"
         )
     starts = []
     for axis, (i, size, extent) in enumerate(zip(index, shape, tile.shape, strict=True)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -229,21 +229,34 @@ class Interpreter(Evaluator):
     def _exception(self, node: ast.expr | None) -> Exception:
         if (expression := self.argument_of(node, static.static_exception)) is None:
             return TileSyntaxError("Only `raise ct.static_exception(...)` is supported")
-        if not isinstance(cause := static.evaluate(expression, self.frame), BaseException):
+        cause = static.evaluate(static.static_exception, expression, self.frame)
+        if not isinstance(cause, BaseException):
             cause = TypeError(f"static_exception() takes an exception, not {describe(cause)}")
         error = static.wrapped(cause)
         error.__cause__ = cause
         return error
 
 
+def _reachable(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """The nodes of simple statements, less those that follow a jump in their block."""
+    for node in nodes:
+        if isinstance(node, ast.Break | ast.Continue):
+            return
+        if isinstance(node, ast.If | ast.For | ast.While | ast.With):
+            for block in node.body, getattr(node, "orelse", ()):
+                yield from _reachable(block)
+        else:
+            yield from within_scope([node])
+
+
 def _check_generator(function: Function) -> None:
     """The body of a `with` is traced in the place of the `yield`, so every path must pass it."""
-    nodes, name = [*within_scope(function.body)], function.name
+    nodes, name = [*_reachable(function.body)], function.name
     if not (yields := [node for node in nodes if isinstance(node, ast.Yield)]):
-        raise TileTypeError(f"The context manager {name} has no `yield`")
+        raise TileTypeError(f"The context manager {name} has no reachable `yield` statement")
     outermost = [getattr(statement, "value", None) for statement in function.body]
     if len(yields) > 1 or yields[0] not in outermost or ast.Return in map(type, nodes):
         raise TileSyntaxError(
-            f"The context manager {name} must have one `yield`, outside of loops and conditional "
-            "statements, and no `return`"
+            f"The context manager {name} must have one `yield` statement, outside of loops and "
+            "conditional statements, and no `return`"
         )

@@ -17,7 +17,7 @@ from stridewise.frontend.tile.errors import (
     TileSyntaxError,
     TileTypeError,
 )
-from stridewise.frontend.tile.functions import Frame
+from stridewise.frontend.tile.functions import Frame, Function
 from stridewise.frontend.tile.joins import Unusable
 from stridewise.frontend.tile.values import (
     Tile,
@@ -31,8 +31,8 @@ from stridewise.frontend.tile.values import (
 MOST_ITERATIONS = 1000
 
 
-def evaluate(node: ast.expr, frame: Frame, finish: Callable[[Any], Any] = lambda x: x) -> Any:
-    """Run an expression, then `finish` on its value. Tiles and arrays stand for themselves."""
+def evaluate(keyword: Callable[..., Any], node: ast.expr, frame: Frame) -> Any:
+    """Run the argument of one of the `KEYWORDS`. Tiles and arrays stand for themselves."""
     host = frame.function.host
     names, unusable = host.__globals__ | frame.outer_names(), {}
     for part in ast.walk(node):
@@ -44,9 +44,10 @@ def evaluate(node: ast.expr, frame: Frame, finish: Callable[[Any], Any] = lambda
             if isinstance(value, Unusable):  # it may yet be a name that the expression binds
                 unusable[part.id] = names.pop(part.id)
     b = current()
-    b.evaluating_statically = True
+    b.static_keyword = keyword.__name__
     try:
-        return finish(eval(compile(ast.Expression(node), host.__code__.co_filename, "eval"), names))
+        result = eval(compile(ast.Expression(node), host.__code__.co_filename, "eval"), names)
+        return _items(result) if keyword is static_iter else result
     except TileError:
         raise
     except Exception as error:
@@ -54,7 +55,7 @@ def evaluate(node: ast.expr, frame: Frame, finish: Callable[[Any], Any] = lambda
             raise TileTypeError(unusable[error.name].reason) from None
         raise wrapped(error) from error
     finally:
-        b.evaluating_statically = False
+        b.static_keyword = ""
 
 
 def _as_python(value: Any) -> Any:
@@ -67,7 +68,7 @@ def wrapped(error: BaseException) -> StaticException:
     return StaticException(f"Python raised an exception at compile time ({summary})")
 
 
-def items(iterable: Any) -> tuple[Any, ...]:
+def _items(iterable: Any) -> tuple[Any, ...]:
     found: list[Any] = []
     try:
         found += itertools.islice(iterable, MOST_ITERATIONS + 1)
@@ -119,7 +120,7 @@ KEYWORDS: dict[Callable[..., Any], str] = {
 
 def ensure_constant(value: Any, /) -> Any:
     """The value, which must be known at compile time."""
-    if not is_constant(value):
+    if not is_constant(value) or isinstance(value, Function):
         raise TileStaticAssertionError(
             f"ensure_constant() was given {describe(value)}, which is not a compile-time constant"
         )

@@ -29,8 +29,8 @@ from stridewise.index import Shape
 class Method:
     """A function of a sibling module as a method. Those modules import this one, so it is lazy."""
 
-    def __init__(self, module: str, name: str = "", *, reflected: bool = False) -> None:
-        self.module, self.name, self.reflected = module, name, reflected
+    def __init__(self, module: str, name: str = "") -> None:
+        self.module, self.name = module, name
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = self.name or name
@@ -38,15 +38,19 @@ class Method:
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         module = importlib.import_module(f"{__package__}.{self.module}")
         function: Callable[..., Any] = vars(module)[self.name]
-        if instance is None:
-            return function
-        if self.reflected:
-            return lambda other: function(other, instance)
-        return types.MethodType(function, instance)
+        return function if instance is None else types.MethodType(function, instance)
 
 
-def _operator(name: str) -> tuple[Method, Method]:
-    return Method("arithmetic", name), Method("arithmetic", name, reflected=True)
+def _operator(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """A function of `arithmetic` as a special method, and as the reflected one."""
+
+    def method(x: Any, y: Any) -> Any:
+        x, y = (lift(side) if isinstance(side, np.generic) else side for side in (x, y))
+        if not (is_number(x) and is_number(y)):
+            return NotImplemented
+        return Method("arithmetic", name).__get__(x)(y)
+
+    return method, lambda y, x: method(x, y)
 
 
 class Tile:
@@ -133,8 +137,8 @@ class Tile:
     __rshift__, __rrshift__ = _operator("bitwise_rshift")
     __lt__, __gt__ = _operator("less")
     __le__, __ge__ = _operator("less_equal")
-    __eq__ = Method("arithmetic", "equal")
-    __ne__ = Method("arithmetic", "not_equal")
+    __eq__ = _operator("equal")[0]
+    __ne__ = _operator("not_equal")[0]
     __pos__ = Method("arithmetic", "positive")
     __neg__ = Method("arithmetic", "negative")
     __abs__ = Method("arithmetic", "abs_")
@@ -341,6 +345,8 @@ def lift(value: Any) -> Any:
     if callable(value) or isinstance(value, types.ModuleType | slice):
         return value
     advice = "; use a tuple" if isinstance(value, list) else ""
+    if dataclasses.is_dataclass(value):
+        advice = "; only frozen dataclasses are supported"
     raise TileTypeError(f"A kernel cannot use a value of type {type(value).__name__}{advice}")
 
 
@@ -386,6 +392,12 @@ def constant_integers(value: Any, what: str) -> Shape:
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
+
+
+def require_tuple(value: Any, what: str) -> tuple[Any, ...]:
+    if not isinstance(value, tuple):
+        raise TileTypeError(f"Expected a tuple for {what}, not {describe(value)}")
+    return value
 
 
 def tile_shape(value: Any) -> Shape:

@@ -9,12 +9,14 @@ from stridewise.frontend.tile import dtypes, memory
 from stridewise.frontend.tile.arithmetic import maximum, minimum, where
 from stridewise.frontend.tile.conversions import (
     as_tile,
+    broadcast,
     convert,
     integer_scalar,
     reshaped,
     shape_of,
 )
 from stridewise.frontend.tile.declarations import PaddingMode
+from stridewise.frontend.tile.emitter import current
 from stridewise.frontend.tile.errors import TileTypeError
 from stridewise.frontend.tile.shapes import arange
 from stridewise.frontend.tile.values import (
@@ -41,6 +43,7 @@ def _wide(number: Any) -> Tile:
 
 def slice_array(array: Array, /, axis: Any, start: Any, stop: Any) -> Array:
     """The part from `start` to `stop` along an axis. No access reaches beyond the array."""
+    current().require_run_time("slice()")
     axis = axis_of(axis, array.ndim)
     start, stop = (integer_scalar(x, "the bound of a slice") for x in (start, stop))
     if any(is_constant(bound) and plain(bound) < 0 for bound in (start, stop)):
@@ -92,7 +95,7 @@ def load_from_view(
     allow_tma: Any = None,
 ) -> Tile:
     """The tile at `index`."""
-    memory.check_hints(latency, allow_tma)
+    memory.check_access(latency, allow_tma)
     return memory.load_tile(view.array, view.tiling, index, check_bounds)
 
 
@@ -107,7 +110,8 @@ def store_to_view(
     allow_tma: Any = None,
 ) -> None:
     """Write a tile, broadcast to the view's shape, at `index`."""
-    memory.check_hints(latency, allow_tma)
+    memory.check_access(latency, allow_tma)
+    broadcast(as_tile(tile), view.tile_shape)  # which may be (), and then takes only a scalar
     memory.store_tile(view.array, view.tiling, index, tile, check_bounds)
 
 
@@ -196,7 +200,7 @@ def load_advanced_indexing(
     allow_tma: Any = None,
 ) -> Tile:
     """A tile whose one axis takes a 1-D tile of indices, and every other a `Slice`."""
-    memory.check_hints(latency, allow_tma)
+    memory.check_access(latency, allow_tma)
     indices = _advanced(array, indices)
     padding = memory.padding_element(padding_mode, array.dtype)
     return memory.gather(array, indices, padding_value=0 if padding is None else padding)
@@ -206,7 +210,7 @@ def store_advanced_indexing(
     array: Any, indices: Any, tile: Any, /, *, latency: Any = None, allow_tma: Any = None
 ) -> None:
     """Write a tile where `load_advanced_indexing` would read it."""
-    memory.check_hints(latency, allow_tma)
+    memory.check_access(latency, allow_tma)
     indices = _advanced(array, indices)
     if shape_of(tile) != (shape := tuple(index.type.size for index in indices)):
         raise TileTypeError(
