@@ -68,7 +68,7 @@ class _Parser:
         return line
 
     def used(self, names: str | None) -> list[Value]:
-        found = re.findall(_NAME, names or "")
+        found = _items(_NAME, names)
         if unknown := [name for name in found if name not in self.values]:
             raise ValueError(f"{unknown[0]} is not defined")
         return [self.values[name] for name in found]
@@ -80,12 +80,13 @@ class _Parser:
         if depth > DEEPEST:
             raise ValueError(f"regions nest deeper than {DEEPEST}")
         block = Block()
-        for name, type in re.findall(rf"({_NAME}): ({_TYPE})", header[2]):
+        for argument in _items(rf"{_NAME}: (?:{_TYPE})", header[2]):
+            name, type = argument.split(": ", 1)
             self.values[name] = Value(_type(type))
             block.arguments.append(self.values[name])
         while (line := self.take()) != "}":
             if line.startswith("yield "):
-                block.results = self.used(line)
+                block.results = self.used(line.removeprefix("yield "))
             else:
                 block.ops.append(self.op(line, depth))
         return block
@@ -102,10 +103,21 @@ class _Parser:
         self.number = number
         op = Op(KINDS[parts[2]], operands, attributes, regions)
         types = [result.type for result in op.results]
-        if types != [_type(text) for text in re.findall(_TYPE, parts[5] or "")]:
+        if types != [_type(text) for text in _items(_TYPE, parts[5])]:
             raise ValueError(f"{op.kind.name} gives {', '.join(map(str, types)) or 'nothing'}")
-        self.values.update(zip(re.findall(_NAME, parts[1] or ""), op.results, strict=True))
+        self.values.update(zip(_items(_NAME, parts[1]), op.results, strict=True))
         return op
+
+
+def _items(pattern: str, text: str | None) -> list[str]:
+    """A list with commas. Searching for its items would skip nonsense, and take quadratic time."""
+    item, items, at = re.compile(rf"({pattern})(?:, *|$)"), [], 0
+    while text and at < len(text):
+        if not (found := item.match(text, at)):
+            raise ValueError(f"cannot read {text[at : at + 60]!r}")
+        items.append(found[1])
+        at = found.end()
+    return items
 
 
 def _type(text: str) -> Type:
