@@ -42,7 +42,8 @@ def depths(body: Plan, in_place: set[int], trips: Expr, target: Target) -> list[
 def pays(single: Plan, deep: Pass, target: Target, *, last_chance: bool) -> bool:
     """Rings beyond a core's own cache are slower to fill, so there less may be done twice."""
     sweeps = [step for step in deep.body.steps if isinstance(step, Sweep)]
-    largest = max(sweeps, key=lambda sweep: sweep.work)
+    if not (largest := max(sweeps, key=lambda sweep: sweep.work, default=None)):
+        return True  # the steps undo each other, as two swaps do
     strict = largest.ring_bytes > 2 * target.cache and not last_chance
     saves = _traffic(deep.body) < 0.7 * deep.depth * _traffic(single)
     return saves and largest.overlap <= target.most_overlap / (2 if strict else 1)
