@@ -1,23 +1,17 @@
-"""Ways to run a function on the emulator or a GPU, and to look at its kernels.
-
-For a long campaign: python tests/gpu_support.py FIRST_SEED COUNT
-"""
+"""Ways to run a function on the emulator or a GPU, and to look at its kernels."""
 
 import contextlib
 import dataclasses
 import os
-import sys
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import pytest
-from random_programs import random_program
 from support import assert_close, read, stablehlo
 
 import stridewise as sw
 from stridewise import gpu
-from stridewise.ir import interpret, verify
+from stridewise.ir import verify
 from stridewise.options import Options
 from stridewise.runtime import callbacks, nvidia
 
@@ -74,21 +68,3 @@ def assembled(program, arch="sm_90"):
 def for_cuda(jitted, *args):
     """The StableHLO that XLA would be given."""
     return jitted.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
-
-
-def check_random_program(seed):
-    program, args = random_program(seed)
-    options = {
-        "donate_argnums": [(), (), (0,), (0, 1)][seed // 2 % 4][: 1 + seed % 2],
-        "warp_broadcast": ["always", "never"][seed // 3 % 2],
-    }
-    with small_gpu([1, 1, 64, 1 << 18][seed // 5 % 4], [4096, 4096, 40][seed % 3]):
-        got = sw.jit(program, fallback=False, target=TARGET, **options)(*map(jnp.array, args))
-    assert_close(got, interpret(read(stablehlo(program, *args)), *args), 1e-3)
-
-
-if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:3])
-    for seed in range(first, first + count):
-        print(seed, end="\r", flush=True)
-        check_random_program(seed)

@@ -15,6 +15,8 @@ from stridewise import frontend, pipeline
 from stridewise.ir import U8, interpret, verify
 from stridewise.ir.ops.memory import fresh
 
+_LIBC = ctypes.CDLL(None)
+
 
 def noise(*shape, seed=0, dtype=np.float32):
     rng = np.random.default_rng(seed)
@@ -87,13 +89,14 @@ def interpret_nests(function, target, *args):
 
 
 def fenced(array, *, at_end):
-    """A copy that starts or ends at a page on which any access is a segmentation fault."""
-    page = mmap.PAGESIZE
-    size = array.nbytes + -array.nbytes % page
+    """A copy, with the same strides, that starts or ends at a page on which any access faults."""
+    page, (low, high) = mmap.PAGESIZE, np.lib.array_utils.byte_bounds(array)
+    span = high - low if array.size else 0
+    size = span + -span % page
     whole = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for start in 0, page + size:
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(whole.ctypes.data + start), page, 0)
-    start = page + (size - array.nbytes) * at_end
-    copy = whole[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+        assert not _LIBC.mprotect(ctypes.c_void_p(whole.ctypes.data + start), page, 0)
+    start = page + (size - span) * at_end + array.ctypes.data - low
+    copy = np.ndarray(array.shape, array.dtype, whole, start, array.strides)
     copy[...] = array
     return copy

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from fuzz import paths
+from fuzz.arrays import random_program
 from gpu_support import (
     TARGET,
     agrees,
-    check_random_program,
     compiled,
     on_the_cpu,
     program_of,
@@ -38,7 +39,7 @@ def test_workloads(name):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_programs(seed):
-    check_random_program(seed)
+    paths.on_emulator(random_program(seed), seed)
 
 
 def scheduled(fn, *args, **options):

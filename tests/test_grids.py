@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 import pytest
-import random_kernels
 from support import fenced, noise, scheduled_for
 from tile_support import assert_same, interpret
 
@@ -105,17 +104,6 @@ def test_folds_and_patterns_read_memory_directly():
         ct.store(y, (ct.bid(0), ct.bid(1)), ct.sum(ct.gather(x, (rows, pairs)), 0, keepdims=True))
 
     agrees(kernel, (3, 4), noise(150, 33, dtype=np.int32), np.zeros((3, 128), np.int32))
-
-
-@pytest.mark.parametrize("seed", range(1000, 1008))
-def test_random_kernels_with_long_rows(seed, monkeypatch):
-    monkeypatch.setattr(random_kernels, "EXTENTS", (1, 2, 8, 16, 128, 256, 512))
-    monkeypatch.setattr(random_kernels, "MOST_ELEMENTS", 4096)
-    source, grid, kernel, got = random_kernels.random_kernel(seed)
-    interpret(grid, kernel, wanted := random_kernels.random_kernel(seed).args)
-    ct.launch(None, grid, kernel, got)
-    for k, arrays in enumerate(zip(got, wanted, strict=True)):
-        assert_same(*arrays, name=f"a{k} of\n{source}")
 
 
 def test_a_scan_may_use_a_number_from_memory():

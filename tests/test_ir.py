@@ -1,9 +1,11 @@
 """The IR's text, verifier and rules."""
 
+import functools
+
 import numpy as np
 import pytest
-from random_programs import random_program
-from support import assert_close, read, stablehlo
+from fuzz.arrays import random_program
+from fuzz.paths import Program
 
 from stridewise import pipeline
 from stridewise.errors import InputError, VerificationError
@@ -14,8 +16,7 @@ from stridewise.passes.canonicalize import CANONICALIZE
 
 @pytest.mark.parametrize("seed", range(8))
 def test_the_text_after_each_pass_parses_back(seed):
-    program, args = random_program(seed)
-    function, passes = read(stablehlo(program, *args)), []
+    program, passes = Program(random_program(seed)), []
 
     def reparsed(name, function):
         passes.append(name)
@@ -23,8 +24,10 @@ def test_the_text_after_each_pass_parses_back(seed):
         assert to_text(again) == text
         return again
 
-    pipeline.llvm(function, Target(), reparsed)
-    assert_close(interpret(pipeline.simplify(function), *args), interpret(function, *args), 1e-3)
+    pipeline.llvm(program.function, Target(), reparsed)
+    program.agrees_with_interpreter(
+        functools.partial(interpret, pipeline.simplify(program.function))
+    )
     assert "loops" in passes
 
 
@@ -56,6 +59,8 @@ def test_adding_a_float_zero_is_not_idle():
         ("%1 = not %0 : f32[2]", "not cannot take"),
         ("%1 = reshape %0 {shape=__import__('os')} : f32[2]", ""),
         ("what?", "not an op"),
+        ("%1 = add %0, %0 : junk f32[2]", "cannot read 'junk"),
+        pytest.param("%1 = add %0, %0 : " + "<" * 10**6, "cannot read", id="in linear time"),
     ],
 )
 def test_the_parser_names_the_line(line, message):

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from fuzz.indexing import random_access
+from fuzz.paths import Program
 from jax import lax
-from random_indexing import check_rewrite
 from support import noise, stablehlo
 
 import stridewise as sw
@@ -89,8 +90,9 @@ def test_narrow_indices_wrap_as_the_machine_does():
     rewritten(lambda x: x[(jnp.arange(100, dtype=jnp.int8) * 5).astype(jnp.int32)], noise(200))
 
 
-def test_random_compositions_agree_with_xla():
-    assert sum(map(check_rewrite, range(80))) >= 65
+def test_most_random_compositions_are_proved():
+    texts = (sw.optimize(Program(random_access(seed, integers=())).text) for seed in range(40))
+    assert sum({"gather", "scatter"}.isdisjoint(op_names(text)) for text in texts) >= 33
 
 
 def test_a_sum_of_many_conditions_takes_no_longer_than_a_few():

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from random_programs import check_loop_nests, check_machine_code
 from support import assert_close, interpret_nests, noise, read, scheduled_for, stablehlo
 
 import stridewise as sw
@@ -28,16 +27,6 @@ TINY = Target(
     most_overlap=100,
     streaming_from=0,
 )
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_random_programs_as_machine_code(seed):
-    check_machine_code(seed)
-
-
-@pytest.mark.parametrize("seed", range(100, 125))
-def test_random_programs_stay_inside_their_buffers(seed):
-    check_loop_nests(seed)
 
 
 def planned(fn, *args, target=TINY):
@@ -188,3 +177,13 @@ def test_an_update_that_is_a_result_is_not_continued_in_place():
         return first, second, bins, bins.at[(at + 1) % 13].add(x.ravel() ** 2)
 
     planned(fn, noise(3, 8, 11), noise(264, dtype=np.int32) % 13, np.int32(3))
+
+
+def test_blocked_steps_that_undo_each_other():
+    def swaps(a, b):
+        def inner(_, pair):
+            return lax.fori_loop(0, 2, lambda _, pair: pair[::-1], (pair[0] + 1, pair[1]))
+
+        return lax.fori_loop(0, 3, inner, (a, b))
+
+    planned(swaps, noise(9, 40, dtype=np.int32), noise(9, 40, seed=1, dtype=np.int32))

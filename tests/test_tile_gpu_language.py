@@ -26,7 +26,7 @@ def on_the_target(monkeypatch):
 
 
 # The tests of launching and of JAX are about arrays that lie on the host.
-for part in "language", "arithmetic", "memory", "random", *["launch", "jax"] * (TARGET != "cuda"):
+for part in "language", "arithmetic", "memory", *["launch", "jax"] * (TARGET != "cuda"):
     for name, test in vars(importlib.import_module(f"test_tile_{part}")).items():
         if name.startswith("test_"):
             globals()[f"test_{part}{name.removeprefix('test')}"] = test

@@ -1,73 +1,33 @@
-"""Seeded random tile kernels, whose results are the same to the bit however they are compiled.
+"""Random tile kernels, whose results are the same to the bit however they are compiled.
 
-Floats hold only small whole numbers, so neither contraction nor the order of a sum can matter.
-Each block writes its own part of each output, or adds integers to it atomically.
+Each block writes its own part of each output, or updates integers in it atomically.
 """
 
-import contextlib
 import math
-import random
-from typing import Any, NamedTuple
 
 import numpy as np
-from tile_rules import define
-from tile_support import DTYPES
 
-import stridewise.tile as ct
+from fuzz.writer import DTYPES, LARGEST_FLOAT, Writer
 
-NAMES = {"bool_" if dtype is np.bool_ else np.dtype(dtype).name: dtype for dtype in DTYPES}
-EXTENTS = 1, 2, 4, 4, 8, 8, 16, 32, 64
-MOST_ELEMENTS = 1024
-LARGEST_FLOAT = 8  # so that products are exact even in bfloat16
+SHORT_ROWS = (1, 2, 4, 4, 8, 8, 16, 32, 64), 1024  # the extents of tiles, and their most elements
+LONG_ROWS = (1, 2, 8, 16, 128, 256, 512), 4096
 PRODUCTS = [("float32", "float32"), ("float16", "float32"), ("bfloat16", "float32")]
 PRODUCTS += [("float64", "float64"), ("int8", "int32")]
 
 
-class Launch(NamedTuple):
-    source: str
-    grid: tuple[int, int]
-    kernel: Any
-    args: tuple[Any, ...]  # arrays of its own, of which the kernel changes some, and integers
-
-
-class Variable(NamedTuple):
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-
-
-class Writer:
+class KernelWriter(Writer):
     def __init__(self, seed):
-        self.random, self.data = random.Random(seed), np.random.default_rng(seed)
-        self.pick = self.random.choice
+        super().__init__(seed, "n", "block", "ct.bid(0)", "ct.bid(1)")
         self.grid = self.pick((1, 2, 3, 5)), self.pick((1, 1, 2))
+        self.extents, self.most_elements = LONG_ROWS if self.chance(0.2) else SHORT_ROWS
         self.arguments = {"n": self.pick((0, 1, 2, 3, 5))}
-        self.lines = ["block = ct.bid(0) + ct.bid(1) * ct.num_blocks(0)"]
-        self.scope, self.counters, self.depth = [], ["n", "block", "ct.bid(0)", "ct.bid(1)"], 0
-
-    def chance(self, probability):
-        return self.random.random() < probability
-
-    def line(self, text):
-        self.lines.append("    " * self.depth + text)
-
-    @contextlib.contextmanager
-    def nested(self, head, *counters):
-        outer = self.scope, self.counters
-        self.line(head)
-        self.scope, self.counters = [*self.scope], [*self.counters, *counters]
-        self.depth += 1
-        yield
-        self.depth -= 1
-        self.scope, self.counters = outer
+        self.line("block = ct.bid(0) + ct.bid(1) * ct.num_blocks(0)")
 
     def let(self, text, dtype, shape):
         """`text` has this dtype. A float is brought back among the small numbers."""
         if "float" in dtype:
             text = f"min(max({text}, -{LARGEST_FLOAT}), {LARGEST_FLOAT})"
-        self.line(f"{(name := f'v{len(self.lines)}')} = {text}")
-        self.scope.append(Variable(name, dtype, tuple(shape)))
-        return self.scope[-1]
+        return self.declare(text, dtype, shape)
 
     def cast(self, x, dtype):
         if x.dtype == dtype:
@@ -77,11 +37,11 @@ class Writer:
 
     def array(self, dtype, shape):
         """A new argument, which is sometimes a strided view or in column-major order."""
-        step, least = self.pick((1, 1, 1, 2)), 0 if dtype[0] in "bu" and "f" not in dtype else -6
-        whole = self.data.integers(least, 2 if dtype == "bool_" else 7, [step * n for n in shape])
-        whole = np.array(whole.astype(NAMES[dtype]), order=self.pick("CCCF"))
-        view = whole[(..., *[slice(None, None, step)] * len(shape))]
-        self.arguments[name := f"a{len(self.arguments)}"] = view
+        step, number = self.pick((1, 1, 1, 2)), len(self.arguments)
+        extreme = "int" in dtype and self.chance(0.2)
+        whole = f"data({tuple(step * n for n in shape)}, {dtype!r}, {number}, {extreme})"
+        whole += ".copy('F')" if self.chance(0.25) else ""
+        self.arguments[name := f"a{number}"] = whole + f"[..., {'::2, ' * len(shape)}]" * (step > 1)
         return name
 
     def ragged(self, extent):
@@ -89,8 +49,8 @@ class Writer:
 
     def shape(self, rank=None):
         rank = self.pick((0, 1, 1, 1, 2, 2, 2, 3)) if rank is None else rank
-        shape = tuple(self.pick(EXTENTS) for _ in range(rank))
-        return shape if math.prod(shape) <= MOST_ELEMENTS else self.shape(rank)
+        shape = tuple(self.pick(self.extents) for _ in range(rank))
+        return shape if math.prod(shape) <= self.most_elements else self.shape(rank)
 
     def scalar(self):
         x, y, k = self.pick(self.counters), self.pick(self.counters), self.pick((2, 3))
@@ -111,6 +71,15 @@ class Writer:
         form = self.pick(
             ("{}", "{}", "({}) % 5", "({}) // 2", "({}) % 8", "min({}, 6)", "({}) ^ 1")
         )
+        if self.chance(0.15):
+            narrow, far = self.pick(("int8", "uint8", "int16", "uint32")), self.pick((50, 120, 127))
+            overflows = (
+                f"ct.astype(ct.astype({form}, ct.{narrow}) + {far}, ct.int32) - {far}",
+                f"ct.astype(ct.astype({form}, ct.{narrow}) * {far} >> 2, ct.int32)",
+                f"({form}) + 2147483640 + n + 2147483647",
+                f"({form}) * 1073741825",
+            )
+            form = self.pick(overflows)
         return form.format(text)
 
     def operand(self, dtype=None, shape=None):
@@ -120,7 +89,7 @@ class Writer:
             x = self.pick(fitting[-4:])
         else:
             source = self.pick((self.load, self.load, self.gather, self.indices))
-            x = source(dtype or self.pick([*NAMES]), self.shape() if shape is None else shape)
+            x = source(dtype or self.pick(DTYPES), self.shape() if shape is None else shape)
         return self.cast(x, dtype or x.dtype)
 
     def number(self):
@@ -168,7 +137,7 @@ class Writer:
         self.let(f"{x.name} {operator} {self.operand(x.dtype, x.shape).name}", "bool_", x.shape)
 
     def conversion(self):
-        self.cast(self.operand(), self.pick([*NAMES]))
+        self.cast(self.operand(), self.pick(DTYPES))
 
     def fold(self):
         """A reduction or a scan. 16-bit floats would round a long sum, so they are widened."""
@@ -188,10 +157,10 @@ class Writer:
         dtype = "int32" if name == "argmax" else x.dtype
         self.let(f"ct.{name}({x.name}, {axis}, keepdims={keep})", dtype, shape)
 
-    def movement(self):
-        name, dtype, shape = self.operand()
+    def movement(self, x=None):
+        name, dtype, shape = x or self.operand()
         size, rank = math.prod(shape), len(shape)
-        rows = self.pick([n for n in EXTENTS if n <= size])
+        rows = self.pick([n for n in self.extents if n <= size])
         part = tuple(max(1, n // self.pick((1, 2, 4))) for n in shape)
         pairs = zip(shape, part, strict=True)
         index = "".join(self.pick(("0, ", f"({self.scalar()}) % {n // k}, ")) for n, k in pairs)
@@ -202,9 +171,9 @@ class Writer:
                 self.let(f"{name}.reshape({shape})", dtype, shape)
             case 1:
                 self.let(f"{name}.permute({order})", dtype, [shape[k] for k in order])
-            case 2 if rank < 3 and size * 4 <= MOST_ELEMENTS:
+            case 2 if rank < 3 and size * 4 <= self.most_elements:
                 self.let(f"ct.broadcast_to({name}[..., None], {(*shape, 4)})", dtype, (*shape, 4))
-            case 3 if rank and size * 2 <= MOST_ELEMENTS:
+            case 3 if rank and size * 2 <= self.most_elements:
                 both = [n * (1 + (k == order[0])) for k, n in enumerate(shape)]
                 other = self.operand(dtype, shape).name
                 self.let(f"ct.cat(({name}, {other}), {order[0]})", dtype, both)
@@ -230,7 +199,7 @@ class Writer:
     def control(self):
         if self.depth > 1:
             return
-        carries, counter = sorted({self.operand(), self.operand()}), f"i{len(self.lines)}"
+        carries, counter = sorted({self.operand(), self.operand()}), self.fresh("i")
         match self.random.randrange(4):
             case 0:
                 with self.nested(f"if {self.condition()}:"):
@@ -252,12 +221,13 @@ class Writer:
             self.update(carries)
 
     def write(self, x=None):
-        """A store, a scatter or an atomic sum. What a block wrote, it may then read back."""
+        """A store, a scatter or an atomic update. What a block wrote, it may then read back."""
         name, dtype, shape = x = x or self.operand()
         blocks, size, kind = math.prod(self.grid), math.prod(shape), self.random.randrange(5)
         if kind == 0:
             array, update = self.array("int32", [9]), self.cast(x, "int32").name
-            self.line(f"ct.atomic_add({array}, {self.positions(shape)}, {update})")
+            operation = self.pick(("add", "add", "max", "min", "xor", "or"))
+            self.line(f"ct.atomic_{operation}({array}, {self.positions(shape)}, {update})")
         elif kind == 1:
             array = self.array(dtype, (blocks, self.ragged(size)))
             lanes = f"ct.arange({size}, dtype=ct.int32).reshape({shape})"
@@ -270,9 +240,13 @@ class Writer:
             array = self.array(dtype, [*map(self.ragged, (first * blocks, *rest))])
             index = f"(block, {'0, ' * len(rest)})"
             self.line(f"ct.store({array}, {index}, {name})")
-            if kind == 2:
-                padding = "padding_mode=ct.PaddingMode.ZERO"
-                self.let(f"ct.load({array}, {index}, {shape}, {padding})", dtype, shape)
+            if kind > 2:
+                return
+            padding = "padding_mode=ct.PaddingMode.ZERO"
+            old = self.let(f"ct.load({array}, {index}, {shape}, {padding})", dtype, shape)
+            if self.chance(0.5):
+                self.movement(old)
+                self.line(f"ct.store({array}, {index}, {self.elementwise(old)})")
 
     def statements(self, count):
         kinds = [self.elementwise, self.fold, self.movement] * 3 + [self.control] * 2
@@ -282,11 +256,10 @@ class Writer:
 
 
 def random_kernel(seed):
-    """The same seed gives the same kernel, and fresh arrays with the same elements."""
-    writer = Writer(seed)
-    writer.statements(writer.pick((3, 5, 8)))
-    for variable in writer.scope[-3:] or [None]:
-        writer.write(variable)
-    source = "\n    ".join((f"def kernel({', '.join(writer.arguments)}):", *writer.lines)) + "\n"
-    kernel = ct.kernel(define(source, {"ct": ct})["kernel"])
-    return Launch(source, writer.grid, kernel, tuple(writer.arguments.values()))
+    w = KernelWriter(seed)
+    w.statements(w.pick((1, 2, 3, 5, 8)))
+    for variable in w.scope[-w.between(1, 3) :] or [None]:
+        w.write(variable)
+    lines = [f"{name} = {value}" for name, value in w.arguments.items()]
+    lines += f"grid = {w.grid}", f"arguments = [{', '.join(w.arguments)}]", ""
+    return w.function(f"kernel({', '.join(w.arguments)})") + "\n".join(lines)

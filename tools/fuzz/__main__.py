@@ -1,0 +1,18 @@
+import os
+import sys
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parents[1]
+
+sys.path[:1] = str(TOOLS), str(TOOLS.parent / "tests")  # programs run by the same means as tests
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["STRIDEWISE_CACHE_DIR"] = os.devnull  # or a planted bug would outlive its run
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+# XLA is only the reference, and compiles four times as fast like this.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+)
+
+from fuzz.campaign import main  # noqa: E402
+
+sys.exit(main())

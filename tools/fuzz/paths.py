@@ -1,0 +1,220 @@
+"""The ways through the compiler. Each takes a program's source and a seed, and raises on a fault.
+
+The seed chooses what the source does not say: the machine, and which arguments are donated.
+"""
+
+import contextlib
+import functools
+import os
+import random
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tile_support
+from gpu_support import TARGET, small_gpu
+from support import fenced, interpret_nests, read, scheduled_for, stablehlo, verified
+from tile_rules import define
+
+import stridewise as sw
+import stridewise.tile as ct
+from fuzz import prelude
+from fuzz.guards import GuardedKernel
+from stridewise import pipeline
+from stridewise.executables import Runnable
+from stridewise.ir import interpret
+from stridewise.loops import Target
+
+
+class InvalidProgramError(Exception):
+    """The program is wrong, and not the compiler. Shrinking makes many such."""
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def random_target(seed):
+    """Budgets so small that arrays of a few hundred elements get every schedule."""
+    pick = random.Random(seed).choice
+    return Target(
+        vector_bytes=pick([16, 32, 32, 64]),
+        converts_f16=pick([False, pipeline.host_target().converts_f16]),
+        threads=pick([1, 2, 3, 8]),
+        cache=pick([256, 2048, 1 << 20]),
+        shared_cache=pick([4096, 1 << 22]),
+        small_sweep=pick([0, 0, 0, 4096]),
+        task_work=pick([1, 50]),
+        shortest_row=pick([2, 8, 1024]),
+        fold_block=pick([4, 32, 4096]),
+        blocking_from=pick([0, 0, 1 << 30]),
+        most_overlap=pick([0.3, 100]),
+        streaming_from=pick([0, 1 << 30]),
+        most_streams=pick([2, 20]),
+    )
+
+
+@contextlib.contextmanager
+def _validating(*errors):
+    try:
+        yield
+    except errors as error:
+        raise InvalidProgramError(f"{type(error).__name__}: {error}") from error
+
+
+def load(source):
+    with _validating(Exception):
+        return define(source, {name: getattr(prelude, name) for name in prelude.__all__})
+
+
+def require_same(results, wanted):
+    """Exactly, except for the signs of zero and of NaN."""
+    for k, pair in enumerate(zip(results, wanted, strict=True)):
+        got, want = map(np.asarray, pair)
+        if (got.shape, got.dtype) != (want.shape, want.dtype):
+            raise WrongResultError(f"result {k} is {got.dtype}{list(got.shape)}")
+        if (wrong := (got != want) & ((got == got) | (want == want))).any():
+            at = tuple(np.argwhere(wrong)[0].tolist())
+            raise WrongResultError(
+                f"result {k} differs in {wrong.sum()} of {wrong.size} elements: "
+                f"at {at} it is {got[at]}, and not {want[at]}"
+            )
+
+
+class Program:
+    """A JAX program, with a list of arguments for each of its run-time offsets."""
+
+    def __init__(self, source):
+        self.is_wide = "int64" in source or "float64" in source
+        with self.types(), _validating(Exception):
+            names = load(source)
+            self.python = lambda *arguments: list(names["program"](*arguments))
+            self.calls = [[*names["arrays"], np.array(k, np.int32)] for k in names["offsets"]]
+            self.text = stablehlo(self.python, *self.calls[0])
+
+    def types(self):
+        return jax.enable_x64(self.is_wide)
+
+    @functools.cached_property
+    def function(self):
+        return read(self.text)
+
+    def interpret(self, *arguments):
+        return interpret(self.function, *arguments)
+
+    def agrees_with_interpreter(self, run):
+        for arguments in self.calls:
+            require_same(run(*arguments), self.interpret(*arguments))
+
+    def agrees_with_xla(self, run):
+        """XLA's fusions sometimes read what they have written. JAX op by op then decides."""
+        xla = Runnable(self.text, "fuzz", "main", ours=False)
+        for arguments in self.calls:
+            results = run(*arguments)
+            try:
+                require_same(results, xla(*arguments))
+            except WrongResultError:
+                with self.types(), jax.disable_jit():
+                    require_same(results, self.python(*map(jnp.array, arguments)))
+
+    def jitted(self, seed, **options):
+        donated = random.Random(seed).choice([(), (), (0,), (0, 1)])
+        jitted = sw.jit(self.python, donate_argnums=donated, **options)
+
+        def run(*arguments):
+            with self.types():
+                return jitted(*map(jnp.array, arguments))
+
+        return run
+
+
+def on_guarded_cpu(source, seed):
+    program, rng = Program(source), random.Random(seed)
+    function, aliases = program.function, {}
+    for k, argument in enumerate(function.arguments):
+        alike = [j for j, result in enumerate(function.results) if result.type == argument.type]
+        if (free := sorted({*alike} - {*aliases.values()})) and rng.random() < 0.4:
+            aliases |= {k: rng.choice(free)} if argument.tile.size else {}
+    llvm = pipeline.llvm(function, random_target(seed), verified, aliases)
+    kernel = GuardedKernel(llvm, [result.tile for result in function.results], aliases)
+
+    def run(*arguments):
+        require_same(results := kernel(*arguments, at_end=True), kernel(*arguments, at_end=False))
+        return results
+
+    program.agrees_with_interpreter(run)
+
+
+def as_interpreted_nests(source, seed):
+    program = Program(source)
+    run = functools.partial(interpret_nests, program.function, random_target(seed))
+    program.agrees_with_interpreter(run)
+
+
+def under_jit(source, seed):
+    """With the front end, partitioning and real threads, which the interpreter cannot judge."""
+    program = Program(source)
+    with scheduled_for(random_target(seed)):
+        program.agrees_with_xla(program.jitted(seed, fallback="lax.sort" in source))
+
+
+def as_shipped(source, seed):
+    program = Program(source)
+    program.agrees_with_xla(program.jitted(seed))
+
+
+def on_emulator(source, seed):
+    program, pick = Program(source), random.Random(seed).choice
+    options = {"target": TARGET, "warp_broadcast": pick(("always", "never"))}
+    with small_gpu(pick((1, 1, 64, 1 << 18)), pick((4096, 4096, 40))):
+        program.agrees_with_interpreter(program.jitted(seed, fallback=False, **options))
+
+
+def through_opt(source, _):
+    program = Program(source)
+    optimized = read(sw.optimize(program.text))
+    program.agrees_with_interpreter(functools.partial(interpret, optimized))
+
+
+def through_opt_on_xla(source, _):
+    program = Program(source)
+    program.agrees_with_xla(Runnable(sw.optimize(program.text), "fuzz", "main", ours=False))
+
+
+class Launch:
+    """A tile kernel. Unless its source says what is `expected`, the interpreter does."""
+
+    def __init__(self, source):
+        self._source, names = source, load(source)
+        with _validating(Exception):
+            self.kernel, self.grid = ct.kernel(names["kernel"]), names["grid"]
+            self.expected = names["expected"] if "expected" in names else names["arguments"]
+            self.function = self.kernel.specialize(names["arguments"])[0].function
+        if "expected" not in names:
+            tile_support.interpret(self.grid, self.kernel, self.expected)
+
+    def check(self, run, place=lambda array: array):
+        arguments = load(self._source)["arguments"]
+        arguments = [place(x) if isinstance(x, np.ndarray) else x for x in arguments]
+        run(self.grid, self.kernel, arguments)
+        require_same(arguments, self.expected)
+
+
+def interpreted(source, _):
+    Launch(source).check(tile_support.interpret)
+
+
+def launched_on_guarded_cpu(source, seed):
+    launch = Launch(source)
+    target = random_target(seed) if seed % 2 else pipeline.host_target()
+    with scheduled_for(target):
+        for at_end in True, False:
+            launch.check(
+                functools.partial(ct.launch, None), functools.partial(fenced, at_end=at_end)
+            )
+
+
+def launched_on_emulator(source, _):
+    with mock.patch.dict(os.environ, STRIDEWISE_TARGET="emulator"):
+        Launch(source).check(functools.partial(ct.launch, None))

@@ -1,0 +1,40 @@
+"""Bugs to put into the compiler, to show that the fuzzer finds such bugs."""
+
+import importlib
+import inspect
+import textwrap
+from typing import NamedTuple
+
+
+class Plant(NamedTuple):
+    """An edit to the source of one function."""
+
+    module: str
+    function: str
+    right: str
+    wrong: str
+
+
+PLANTS = {
+    "algebra": Plant("index.algebra", "_implies", "a.constant) >= 0", "a.constant) >= -1"),
+    "transfer": Plant("passes.transfer", "_rounded_up", "if a.lo >= 0:", "if a.hi >= 0:"),
+    "canonicalize": Plant("passes.canonicalize", "merge_slices", 'inner["steps"]))', "1))"),
+    "counted-loops": Plant("passes.counted_loops", "_trips", "constant(size - 1)", "constant(0)"),
+    "rings": Plant("loops.sweeps", "_find_reach_and_rings", "lag + 1", "lag"),
+    "reuse": Plant(
+        "loops.reuse", "_reads_only_ahead", "access.index) ==", "writer.store.index) =="
+    ),
+    # This one changes no result: the lanes that it adds are read, and then discarded.
+    "lanes": Plant("loops.lanes", "Lanes._load", " and inside is ix.TRUE", ""),
+}
+
+
+def plant(name):
+    """The function keeps its identity, as tables of rules hold it. There is no way back."""
+    module, path, right, wrong = PLANTS[name]
+    names = vars(importlib.import_module(f"stridewise.{module}"))
+    function = inspect.unwrap(eval(path, names))
+    source = inspect.getsource(function)
+    assert source.count(right) == 1, f"{path} has changed"
+    edited = compile(textwrap.dedent(source.replace(right, wrong)), module, "exec")
+    function.__code__ = next(x for x in edited.co_consts if inspect.iscode(x))

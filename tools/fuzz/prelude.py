@@ -1,0 +1,70 @@
+"""The names that a generated program may use."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import stridewise.tile as ct
+from fuzz.writer import LARGEST_FLOAT
+
+__all__ = ["bits", "ct", "data", "fit", "jax", "jnp", "lax", "np", "small"]
+
+
+def data(shape, dtype, seed, extreme=False):
+    """Small whole numbers. If `extreme`, also a type's limits, or NaN and infinities."""
+    rng, dtype = np.random.default_rng(seed), np.dtype(getattr(jnp, dtype))
+    if dtype.kind in "iu":
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+        array = rng.integers(max(least, -40), 100, shape, dtype)
+        rare = [least, least + 1, most // 2 + 1, most - 1, most]
+    elif dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.5)
+    else:
+        array, rare = rng.integers(-6, 7, shape).astype(dtype), [np.nan, np.inf, -np.inf, -0.0]
+    if extreme:
+        share = 0.2 if dtype.kind in "iu" else 0.03
+        array = np.where(rng.random(shape) < share, rng.choice(np.array(rare, dtype), shape), array)
+    return np.asarray(array)
+
+
+def bits(size, dtype, seed):
+    """Any bits at all, but mostly those of powers of two, halves, and their neighbours."""
+    rng, dtype = np.random.default_rng(seed), np.dtype(getattr(jnp, dtype))
+    if dtype.kind == "b":
+        return rng.random(size) < 0.5
+    powers = 2.0 ** rng.choice([-24, -14, -1, 0, 5, 7, 8, 15, 16, 23, 24, 31, 32, 53, 63, 64], size)
+    numbers = np.choose(rng.integers(0, 2, size), [powers, rng.integers(0, 9, size) / 2])
+    numbers *= rng.choice([-1, 1], size)
+    words = np.dtype(f"u{dtype.itemsize}")
+    with np.errstate(over="ignore"):
+        exact = (
+            np.array([int(x) % 2**64 for x in numbers], np.uint64)
+            if dtype.kind in "iu"
+            else numbers
+        )
+        near = exact.astype(dtype).view(words) + rng.choice([0, 0, 1, -1], size).astype(words)
+    anything = rng.integers(0, np.iinfo(words).max, size, words, endpoint=True)
+    return np.where(rng.random(size) < 0.3, anything, near).view(dtype)
+
+
+def small(x):
+    return lax.clamp(x.dtype.type(-LARGEST_FLOAT), x, x.dtype.type(LARGEST_FLOAT))
+
+
+def fit(x, shape, mode="constant", halves=0):
+    """Cut or pad to a shape, with so many halves of the difference before the data."""
+    if x.ndim != len(shape):
+        return fit(x.reshape(-1), (math.prod(shape),), mode, halves).reshape(shape)
+    for axis, extent in enumerate(shape):
+        extra = extent - x.shape[axis]
+        before = abs(extra) * halves // 2
+        if extra < 0:
+            x = lax.slice_in_dim(x, before, before + extent, axis=axis)
+        elif extra and x.shape[axis] != 1:
+            widths = [(before, extra - before) if k == axis else (0, 0) for k in range(x.ndim)]
+            # JAX writes a long periodic pad as one copy after another.
+            x = jnp.pad(x, widths, mode if extra < 3 * x.shape[axis] else "constant")
+    return jnp.broadcast_to(x, shape)

@@ -1,0 +1,58 @@
+"""Which kinds of program take which paths, and how often."""
+
+import functools
+import random
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fuzz import ir_text, paths
+from fuzz.arithmetic import random_arithmetic
+from fuzz.arrays import STENCILS, random_program
+from fuzz.control_flow import random_control_flow
+from fuzz.indexing import random_access
+from fuzz.kernels import random_kernel
+from fuzz.primitives import random_primitive
+
+
+class Route(NamedTuple):
+    weight: int
+    write: Callable[[int], str]
+    check: Callable[[str, int], None]
+
+
+random_stencil = functools.partial(random_program, menu=STENCILS)
+
+ROUTES = {
+    "arrays/cpu": Route(50, random_program, paths.on_guarded_cpu),
+    "arrays/nests": Route(
+        2, functools.partial(random_program, elements=300), paths.as_interpreted_nests
+    ),
+    "arrays/jit": Route(8, random_program, paths.under_jit),
+    "arrays/opt": Route(10, random_program, paths.through_opt),
+    "arrays/emulator": Route(8, random_program, paths.on_emulator),
+    "stencils/cpu": Route(40, random_stencil, paths.on_guarded_cpu),
+    "stencils/jit": Route(3, random_stencil, paths.under_jit),
+    "stencils/emulator": Route(4, random_stencil, paths.on_emulator),
+    "mixed/jit": Route(4, functools.partial(random_program, mixed=True), paths.under_jit),
+    "large/jit": Route(1, functools.partial(random_program, elements=4 << 20), paths.as_shipped),
+    "indexing/cpu": Route(10, random_access, paths.on_guarded_cpu),
+    "indexing/opt": Route(15, random_access, paths.through_opt),
+    "indexing/xla": Route(3, random_access, paths.through_opt_on_xla),
+    "primitives/cpu": Route(70, random_primitive, paths.on_guarded_cpu),
+    "primitives/opt": Route(170, random_primitive, paths.through_opt),
+    "primitives/xla": Route(5, random_primitive, paths.through_opt_on_xla),
+    "primitives/emulator": Route(
+        5, functools.partial(random_primitive, ordered=False), paths.on_emulator
+    ),
+    "arithmetic/cpu": Route(60, random_arithmetic, paths.on_guarded_cpu),
+    "kernels/cpu": Route(10, random_kernel, paths.launched_on_guarded_cpu),
+    "kernels/emulator": Route(5, random_kernel, paths.launched_on_emulator),
+    "control/interpreter": Route(80, random_control_flow, paths.interpreted),
+    "control/cpu": Route(4, random_control_flow, paths.launched_on_guarded_cpu),
+    "control/emulator": Route(2, random_control_flow, paths.launched_on_emulator),
+    "text/parser": Route(1, ir_text.damaged_text, ir_text.parsed),
+}
+
+
+def route_of(seed, names):
+    return random.Random(f"route {seed}").choices(names, [ROUTES[x].weight for x in names])[0]

@@ -1,0 +1,109 @@
+"""Checking programs in a process of their own, so that a crash or a hang is only a verdict."""
+
+import contextlib
+import faulthandler
+import gc
+import multiprocessing
+import signal
+import traceback
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+from fuzz.paths import InvalidProgramError, WrongResultError
+from fuzz.routes import ROUTES
+
+LIFETIME = 1000  # programs, which bounds the memory of JAX's caches
+
+_Process = multiprocessing.get_context("fork").Process
+
+
+class Case(NamedTuple):
+    route: str
+    seed: int
+    source: str | None = None  # if it is not the seed's own
+
+
+class Verdict(NamedTuple):
+    symptom: str  # what shrinking must keep
+    detail: str = ""
+
+    @property
+    def is_fault(self):
+        return self.symptom not in ("passed", "invalid")
+
+
+def judge(case):
+    route = ROUTES[case.route]
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings("error", message=".*a fault in Stridewise's compiler")
+            route.check(route.write(case.seed) if case.source is None else case.source, case.seed)
+    except InvalidProgramError as error:
+        return Verdict("invalid", str(error))
+    except WrongResultError as error:
+        return Verdict("wrong result", str(error))
+    except Exception as error:
+        while error.__cause__ and error.__cause__.__traceback__:
+            error = error.__cause__
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        symptom = f"{type(error).__name__} in {Path(frame.filename).name}, {frame.name}"
+        return Verdict(symptom, "".join(traceback.format_exception(error, limit=-6)))
+    return Verdict("passed")
+
+
+def _serve(connection, parents_end):
+    parents_end.close()
+    faulthandler.enable()
+    gc.freeze()  # or each full collection would walk all of JAX
+    gc.set_threshold(20_000)
+    with contextlib.suppress(EOFError):
+        while True:
+            job, *arguments = connection.recv()
+            connection.send(job(*arguments))
+
+
+def _write(case):
+    return ROUTES[case.route].write(case.seed)
+
+
+class Worker:
+    """It is forked, so this process must never start JAX's threads."""
+
+    def __init__(self, patience):
+        self._patience, self._process, self._jobs = patience, None, 0
+
+    def judge(self, case):
+        return self._ask(judge, case)
+
+    def source_of(self, case):
+        return self._ask(_write, case) if case.source is None else case.source
+
+    def _ask(self, *job):
+        if self._jobs == LIFETIME:
+            self.close()
+        if not self._process:
+            self._connection, end = multiprocessing.Pipe()
+            self._process = _Process(target=_serve, args=(end, self._connection))
+            self._process.start()
+            end.close()
+        self._jobs += 1
+        self._connection.send(job)
+        if not self._connection.poll(self._patience):
+            self.close()
+            return Verdict("hang", f"no answer in {self._patience} s")
+        try:
+            return self._connection.recv()
+        except EOFError:
+            self._process.join()
+            code = self._process.exitcode
+            self.close()
+            return Verdict("crash", signal.strsignal(-code) if code < 0 else f"exit status {code}")
+
+    def close(self):
+        if self._process:
+            self._process.kill()
+            self._process.join()
+            self._connection.close()
+        self._process, self._jobs = None, 0
