@@ -137,6 +137,25 @@ def test_scatters_at_data_are_atomic(dtype):
     assert any(ops.exchange in kinds for _, _, kinds in kernels)
 
 
+@pytest.mark.parametrize("keeps_both", [False, True])
+def test_scatter_adds_share_a_kernel_if_only_their_sum_is_wanted(keeps_both):
+    def fn(x, at):
+        first = x[:9].at[at].add(x)
+        return first.at[at + 1].add(x * x).at[-at].add(1), first if keeps_both else None
+
+    kernels = scheduled(fn, U[0], U[1] // 8)
+    assert sum(ops.exchange in kinds for _, _, kinds in kernels) == 1 + keeps_both
+
+
+def test_what_a_fold_is_made_from_is_not_stored():
+    def fn(x):
+        weights = jnp.exp(jnp.sin(x))
+        return (weights * x).sum(1) / weights.sum(1)
+
+    ((_, mapping, _),) = scheduled(fn, noise(50, 90))
+    assert mapping.team == 32
+
+
 @pytest.mark.parametrize("count", [0, 1, 2, 3, 4, 7])
 def test_a_known_count_lands_in_the_result(count):
     def fn(u):

@@ -23,7 +23,7 @@ OPERATIONS_A_BYTE = 5  # half of what a GPU can do in the time that it moves a b
 class OpenKernel:
     """`first` gives the domain. `results` are the arrays that are wanted beyond the block."""
 
-    def __init__(self, first: Stage, results: Collection[Array] | None = None) -> None:
+    def __init__(self, first: Stage, results: Collection[Array]) -> None:
         self.first, self.stages, self.results = first, [first], results
         self.per_row: set[Stage] = set()
         self.rank = len(first.spans)
@@ -59,8 +59,7 @@ class OpenKernel:
         base = stage.store and stage.store.base
         touched = any(base in other.reads for other in self.stages)
         sums = {x for other in self.stages if adds_atomically(other) for x in other.writes}
-        is_wanted = self.results is None or base in self.results
-        goes_on = base in sums and not is_wanted and adds_atomically(stage)
+        goes_on = base in sums and base not in self.results and adds_atomically(stage)
         read = [access.source for access in stage.accesses] if goes_on else stage.reads
         return touched or not changed.isdisjoint(read)
 
