@@ -202,6 +202,7 @@ FROZEN = np.frombuffer(bytes(36), np.float32)
         ((1,), (X.astype(complex), X, X), TypeError, "complex128"),
         ((1,), (X.astype(">f4"), X, X), TypeError, ">f4"),
         ((1,), (X, {}, X), TypeError, "`y`: .* dict"),
+        ((1,), (X, dataclasses.make_dataclass("Open", [])(), X), ct.TileTypeError, "frozen"),
         ((1,), (X, None, X), TypeError, "ct.Constant"),
         ((1,), (X, 1 << 31, X), OverflowError, "ScalarInt64"),
         ((1,), (X, [], X), TypeError, "empty list"),

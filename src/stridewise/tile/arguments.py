@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import inspect
@@ -13,6 +14,7 @@ import numpy as np
 
 from stridewise import ir
 from stridewise.frontend.tile import dtypes
+from stridewise.frontend.tile.errors import TileTypeError
 from stridewise.frontend.tile.signatures import (
     ArrayParameter,
     ArrayType,
@@ -33,6 +35,10 @@ _FLOAT32 = struct.Struct("<f")
 
 class _TooLarge(ValueError, OverflowError):
     """A bad value, for which cuTile raises an OverflowError."""
+
+
+class _NotFrozen(TileTypeError, TypeError):
+    """A bad type, for which cuTile raises a TileTypeError."""
 
 
 class _Layout(NamedTuple):
@@ -156,6 +162,8 @@ class Binding:
             return self._scalar(value, marks)
         if kind is tuple or (is_record(value) and kind is not AbstractArray):
             return self._group(value, marks, depth + 1)
+        if dataclasses.is_dataclass(kind) and not dtypes.recognize(value):
+            raise _NotFrozen(f"only frozen dataclasses are supported, not {kind.__name__}")
         if marks.constant:
             return _constant(value)
         if kind is list:

@@ -52,27 +52,27 @@ class _DivMod:
 
 
 # Each operator's name in `operator` and in the special methods of a class, and its function.
-BINARY: dict[type, tuple[str, Callable[..., Any]]] = {
-    ast.Add: ("add", arithmetic.add),
-    ast.Sub: ("sub", arithmetic.sub),
-    ast.Mult: ("mul", arithmetic.mul),
-    ast.Div: ("truediv", arithmetic.truediv),
-    ast.FloorDiv: ("floordiv", arithmetic.floordiv),
-    ast.Mod: ("mod", arithmetic.mod),
-    _DivMod: ("divmod", arithmetic.divmod_),
-    ast.Pow: ("pow", arithmetic.pow_),
-    ast.MatMult: ("matmul", products.matmul),
-    ast.BitAnd: ("and", arithmetic.bitwise_and),
-    ast.BitOr: ("or", arithmetic.bitwise_or),
-    ast.BitXor: ("xor", arithmetic.bitwise_xor),
-    ast.LShift: ("lshift", arithmetic.bitwise_lshift),
-    ast.RShift: ("rshift", arithmetic.bitwise_rshift),
-    ast.Eq: ("eq", arithmetic.equal),
-    ast.NotEq: ("ne", arithmetic.not_equal),
-    ast.Lt: ("lt", arithmetic.less),
-    ast.LtE: ("le", arithmetic.less_equal),
-    ast.Gt: ("gt", arithmetic.greater),
-    ast.GtE: ("ge", arithmetic.greater_equal),
+BINARY: dict[type, tuple[str, str, Callable[..., Any]]] = {
+    ast.Add: ("+", "add", arithmetic.add),
+    ast.Sub: ("-", "sub", arithmetic.sub),
+    ast.Mult: ("*", "mul", arithmetic.mul),
+    ast.Div: ("/", "truediv", arithmetic.truediv),
+    ast.FloorDiv: ("//", "floordiv", arithmetic.floordiv),
+    ast.Mod: ("%", "mod", arithmetic.mod),
+    _DivMod: ("divmod", "divmod", arithmetic.divmod_),
+    ast.Pow: ("**", "pow", arithmetic.pow_),
+    ast.MatMult: ("@", "matmul", products.matmul),
+    ast.BitAnd: ("&", "and", arithmetic.bitwise_and),
+    ast.BitOr: ("|", "or", arithmetic.bitwise_or),
+    ast.BitXor: ("^", "xor", arithmetic.bitwise_xor),
+    ast.LShift: ("<<", "lshift", arithmetic.bitwise_lshift),
+    ast.RShift: (">>", "rshift", arithmetic.bitwise_rshift),
+    ast.Eq: ("==", "eq", arithmetic.equal),
+    ast.NotEq: ("!=", "ne", arithmetic.not_equal),
+    ast.Lt: ("<", "lt", arithmetic.less),
+    ast.LtE: ("<=", "le", arithmetic.less_equal),
+    ast.Gt: (">", "gt", arithmetic.greater),
+    ast.GtE: (">=", "ge", arithmetic.greater_equal),
 }
 UNARY: dict[type, tuple[str, Callable[..., Any]]] = {
     ast.USub: ("neg", arithmetic.negative),
@@ -195,12 +195,12 @@ def binary(kind: type, x: Any, y: Any) -> Any:
             raise TileTypeError(f"Expected a tuple after `in`, not {describe(y)}")
         absent = _all(negation(binary(ast.Eq, x, member)) for member in y)
         return absent if kind is ast.NotIn else negation(absent)
-    name, function = BINARY[kind]
+    symbol, name, function = BINARY[kind]
     if is_number(x) and is_number(y):
         return function(x, y)
     if (result := _on_objects(kind, name, x, y)) is NotImplemented:
         raise TileTypeError(
-            f"Unsupported operand types: `{name}` cannot take {describe(x)} and {describe(y)}"
+            f"Unsupported operand types: `{symbol}` cannot take {describe(x)} and {describe(y)}"
         )
     return result
 
@@ -319,7 +319,7 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     operator.not_: negation,
     **{
         getattr(operator, f"__{name}__", divmod): _as_function(kind)
-        for kind, (name, _) in BINARY.items()
+        for kind, (_, name, _) in BINARY.items()
     },
     **{getattr(operator, name): function for name, function in UNARY.values()},
     **{
