@@ -8,15 +8,18 @@ from fuzz.indexing import OFFSETS, distorted, wrapped
 from fuzz.writer import DTYPES, NARROW_DTYPES, Variable, Writer
 
 MOST_TRIPS = 13
-STEPS, STENCILS = {}, {}  # each with its weight
+
+# Menus of steps, each with its weight. Loops of stencils get rings, and are blocked in time.
+# Chains of updates compete for the same memory.
+STEPS, STENCILS, UPDATES = {}, {}, {}
 
 
-def step(weight, *, stencil=False):
-    """A step writes statements that use an array. Loops of stencils get blocked in time."""
+def step(weight, *menus):
+    """A step writes statements that use an array."""
 
     def register(function):
-        for table in (STEPS, STENCILS) if stencil else (STEPS,):
-            table[function] = weight
+        for menu in (STEPS, *menus):
+            menu[function] = weight
         return function
 
     return register
@@ -30,8 +33,9 @@ class ArrayWriter(Writer):
         self.offsets = [self.pick(OFFSETS if self.chance(0.3) else OFFSETS[:8])]
         # A few kinds of step meet each other far more often than all kinds would.
         self.steps = self.random.choices([*menu], menu.values(), k=self.pick((2, 3, 5, 20)))
-        if menu is STENCILS:
-            self.steps += [periodic_stencil, interior_stencil] * (1 + len(self.steps) // 3)
+        if menu is not STEPS:
+            staples = [periodic_stencil, interior_stencil] if menu is STENCILS else [moving_window]
+            self.steps += staples * (1 + len(self.steps) // 3)
 
     def let(self, text, like, *, dtype=None, shape=None, moved=False):
         """Unless they were only `moved`, floats are brought back among the small numbers."""
@@ -111,7 +115,7 @@ def changed(shape, axis, *extents):
     return (*shape[:axis], *extents, *shape[axis + 1 :])
 
 
-@step(4, stencil=True)
+@step(4, STENCILS, UPDATES)
 def arithmetic(w, x):
     w.let(w.mix(x, w.like(x), x.dtype), x)
 
@@ -130,7 +134,7 @@ def function(w, x):
     w.let(w.pick(forms).format(x, w.like(x)), x)
 
 
-@step(2, stencil=True)
+@step(2, STENCILS)
 def conversion(w, x):
     if w.chance(0.3):
         w.let(f"{x} {w.pick(('<', '>=', '!='))} {w.like(x)}", x, dtype="bool_")
@@ -143,14 +147,14 @@ def conversion(w, x):
         w.cast(x, w.pick(w.dtypes))
 
 
-@step(5, stencil=True)
+@step(5, STENCILS)
 def periodic_stencil(w, x):
     both = x, x if w.chance(0.8) else w.like(x)
     a, b = (f"jnp.roll({y}, {w.between(-2, 2)}, {w.pick((0, w.axis(x)))})" for y in both)
     w.let(w.mix(a, b, x.dtype), x)
 
 
-@step(4, stencil=True)
+@step(4, STENCILS)
 def interior_stencil(w, x):
     radii = [w.pick((1, 1, 1, 0, 2)) for _ in x.shape]
 
@@ -165,7 +169,7 @@ def interior_stencil(w, x):
         w.let(f"{base}.at[{shifted([0] * len(radii))}].set({new})", x)
 
 
-@step(3, stencil=True)
+@step(3, STENCILS, UPDATES)
 def window_update(w, x):
     window, source = w.window(x), w.pick((x, w.like(x)))
     source = f"jnp.flip({source}, {w.axis(x)})" if w.chance(0.15) else source
@@ -174,7 +178,7 @@ def window_update(w, x):
     w.let(f"{x}.at[{window}].{w.pick(kinds)}({new})", x)
 
 
-@step(2, stencil=True)
+@step(2, STENCILS, UPDATES)
 def ghost_copy(w, x):
     axis = w.axis(x)
     to, source = (w.pick((0, -1, 1, -2)[: 2 * x.shape[axis]]) for _ in "ab")
@@ -183,14 +187,14 @@ def ghost_copy(w, x):
     w.let(f"{x}.at[{along(axis, to)}].set({new})", x, moved=True)
 
 
-@step(4, stencil=True)
+@step(4, STENCILS)
 def gather(w, x):
     axis, mode = w.axis(x), w.pick(("clip", "fill"))
     place = f"{x}.at[{along(axis, w.indices(x, axis))}]"
     w.let(f"{place}.get(mode={mode!r}, fill_value=1)", x, moved=True)
 
 
-@step(4)
+@step(4, UPDATES)
 def scatter(w, x):
     """Where indices may repeat, the order of the updates must not matter."""
     x, axis, mode = w.summable(x), w.axis(x), w.pick(("drop", "drop", "clip"))
@@ -199,7 +203,7 @@ def scatter(w, x):
     w.let(f"{place}.{update}, mode={mode!r})", x)
 
 
-@step(2)
+@step(2, UPDATES)
 def element_by_element(w, x):
     """An index for each element, which may mix the axes or depend on data."""
     x, flat = w.summable(x), w.chance(0.5)
@@ -213,7 +217,7 @@ def element_by_element(w, x):
     w.let(f"{other}.at[{', '.join(at)}].{use}.reshape({x}.shape)", x)
 
 
-@step(1, stencil=True)
+@step(1, STENCILS)
 def flat_tile(w, x):
     flat, pitch = w.assign(f"{x}.reshape(-1)"), w.pick((x.shape[-1], 5, 16))
     rows, width = f"max(1, {x}.size // {pitch} - 1)", max(1, pitch - w.between(0, 2))
@@ -250,7 +254,7 @@ def running(w, x):
         w.let(f"lax.{w.pick(names)}({x}, {axis}, reverse={w.chance(0.5)})", x)
 
 
-@step(2, stencil=True)
+@step(2, STENCILS)
 def pooling(w, x):
     x = w.summable(x)
     sizes, steps = ([w.pick((1, 1, 2, 3)) for _ in x.shape] for _ in "ab")
@@ -304,7 +308,7 @@ def resize(w, x):
     w.let(text, x, shape=shape, moved=True)
 
 
-@step(2, stencil=True)
+@step(2, STENCILS)
 def fields(w, x):
     axis = min(range(len(x.shape)), key=x.shape.__getitem__)
     if len(x.shape) > 1 and (count := x.shape[axis]) <= 6:
@@ -327,7 +331,7 @@ def product(w, x):
         w.let(f"lax.dot_general({x}, {w.like(x)}, {axes})", x, shape=shape)
 
 
-@step(2, stencil=True)
+@step(2, STENCILS)
 def mask(w, x):
     grids = (f"lax.broadcasted_iota(jnp.int32, {x}.shape, {w.axis(x)})" for _ in "ab")
     level = w.assign(f"{{}} + {w.between(-2, 2)} * {{}}".format(*grids), "i")
@@ -339,7 +343,7 @@ def mask(w, x):
         w.let(f"jnp.where({level} {test}, {x}, {w.like(x)})", x, moved=True)
 
 
-@step(3)
+@step(3, UPDATES)
 def moving_window(w, x):
     sizes, dtype = [w.pick((1, n, w.between(1, n))) for n in x.shape], w.pick(w.integers)
     dtype = dtype if max(x.shape) < 128 else "int32"
@@ -373,7 +377,7 @@ def transformed(w, x):
     w.let(f"jax.vjp({name}, {x})[1]({w.like(x)})[0]" if backwards else f"{name}({x})", x)
 
 
-@step(2, stencil=True)
+@step(2, STENCILS, UPDATES)
 def number(w, x):
     """One element, as a factor for all of them or as an index."""
     at = ", ".join(w.pick(("0", "-1", w.scalar())) for _ in x.shape)
@@ -401,7 +405,7 @@ def custom_reduction(w, x):
         w.let(w.fitted(f"{pair}[0] - {pair}[1]", f"{x}.shape"), x)
 
 
-@step(2, stencil=True)
+@step(2, STENCILS)
 def flat_fields(w, x):
     """A flat buffer that holds several padded fields, as C programs keep them."""
     count, margin = w.between(2, 5), w.between(0, 2)
@@ -448,7 +452,7 @@ def unpack(w, text, carries):
         w.let(f"{state}[{k}]", x, moved=True)
 
 
-@step(2)
+@step(2, UPDATES)
 def branch(w, x):
     if w.depth < 2:
         carries = [x, w.any()][: w.between(1, 2)]
@@ -477,7 +481,7 @@ def counting(w):
     return counting(w)
 
 
-@step(4)
+@step(4, UPDATES)
 def loop(w, x):
     if w.depth > 1:
         return
@@ -534,13 +538,14 @@ def random_program(seed, menu=STEPS, *, elements=1000, mixed=False):
     )
     shape = changed(shape, w.between(0, rank - 1), 0) if w.chance(0.02) else shape
     dtype = w.pick(("int32", "float32", w.pick(w.dtypes), w.pick(w.dtypes)))
-    inputs = [Variable(name, w.pick((dtype, dtype, w.pick(w.dtypes))), shape) for name in "ab"]
+    inputs = [Variable("a", dtype, shape), Variable("b", w.pick((*3 * [dtype], w.pick(w.dtypes))), shape)]
     w.scope += inputs
     w.steps += [foreign] * mixed * (1 + len(w.steps) // 3)
     if w.chance(0.6 if mixed or menu is STENCILS else 0.25):
         loop(w, inputs[0])
     w.grow(w.between(0, 1) if w.lines else w.between(2, 5))
-    w.line(f"return {listed([w.scope[-1], w.any(), w.any()][: w.pick((1, 1, 2, 3))])}")
+    others = [w.any() for _ in range(w.pick((0, 0, 1, 2)) + (menu is UPDATES))]
+    w.line(f"return {listed([w.scope[-1], *others])}")
     extreme = w.chance(0.25)
     arrays = listed(f"data(shape, {x.dtype!r}, {k}, {extreme})" for k, x in enumerate(inputs))
     settings = f"shape = {shape}\narrays = {arrays}\noffsets = {w.offsets}\n"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fuzz import ir_text, paths
 from fuzz.arithmetic import random_arithmetic
-from fuzz.arrays import STENCILS, random_program
+from fuzz.arrays import STENCILS, UPDATES, random_program
 from fuzz.control_flow import random_control_flow
 from fuzz.indexing import random_access
 from fuzz.kernels import random_kernel
@@ -21,6 +21,7 @@ class Route(NamedTuple):
 
 
 random_stencil = functools.partial(random_program, menu=STENCILS)
+random_updates = functools.partial(random_program, menu=UPDATES, elements=400)
 
 ROUTES = {
     "arrays/cpu": Route(50, random_program, paths.on_guarded_cpu),
@@ -33,6 +34,9 @@ ROUTES = {
     "stencils/cpu": Route(40, random_stencil, paths.on_guarded_cpu),
     "stencils/jit": Route(3, random_stencil, paths.under_jit),
     "stencils/emulator": Route(4, random_stencil, paths.on_emulator),
+    "updates/cpu": Route(40, random_updates, paths.on_guarded_cpu),
+    "updates/jit": Route(5, random_updates, paths.under_jit),
+    "updates/emulator": Route(6, random_updates, paths.on_emulator),
     "mixed/jit": Route(4, functools.partial(random_program, mixed=True), paths.under_jit),
     "large/jit": Route(1, functools.partial(random_program, elements=4 << 20), paths.as_shipped),
     "indexing/cpu": Route(10, random_access, paths.on_guarded_cpu),
