@@ -1,7 +1,6 @@
 """Checking programs in a process of their own, so that a crash or a hang is only a verdict."""
 
 import contextlib
-import faulthandler
 import gc
 import multiprocessing
 import signal
@@ -55,7 +54,6 @@ def judge(case):
 
 def _serve(connection, parents_end):
     parents_end.close()
-    faulthandler.enable()
     gc.freeze()  # or each full collection would walk all of JAX
     gc.set_threshold(20_000)
     with contextlib.suppress(EOFError):
