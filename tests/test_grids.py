@@ -93,7 +93,8 @@ def test_products_of_every_shape(shape):
 
     shapes = (rows, depth), (depth, columns), (rows, columns)
     arrays = [noise(*s, seed=k, dtype=np.int8).astype(np.float32) for k, s in enumerate(shapes)]
-    assert ops.load_each not in agrees(product, (1,), *arrays)
+    kinds = agrees(product, (1,), *arrays)
+    assert ops.load_each not in kinds or columns == 2  # two fields, each read down its column
 
 
 def test_folds_and_patterns_read_memory_directly():
@@ -104,6 +105,16 @@ def test_folds_and_patterns_read_memory_directly():
         ct.store(y, (ct.bid(0), ct.bid(1)), ct.sum(ct.gather(x, (rows, pairs)), 0, keepdims=True))
 
     agrees(kernel, (3, 4), noise(150, 33, dtype=np.int32), np.zeros((3, 128), np.int32))
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_a_tile_that_is_part_of_another_is_loaded_only_where_it_lies(checked):
+    @ct.kernel
+    def kernel(x, y):
+        part = ct.gather(x, ct.arange(64, dtype=ct.int32), check_bounds=checked)
+        ct.store(y, 0, ct.cat((part, 2 * part), 0))
+
+    agrees(kernel, (1,), noise(40 if checked else 64), np.zeros(128, np.float32))
 
 
 def test_a_scan_may_use_a_number_from_memory():

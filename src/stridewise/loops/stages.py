@@ -21,7 +21,7 @@ from stridewise.loops.graph import Graph, is_view, only_moves
 from stridewise.loops.layout import ShortAxes
 from stridewise.loops.plan import Stage, Store, box_of, spans_of
 from stridewise.loops.target import Target
-from stridewise.loops.terms import FOLD_VARIABLE, Array, Fold, Func, Read, Source, Term
+from stridewise.loops.terms import FOLD_VARIABLE, Array, Fold, Func, Load, Read, Source, Term
 
 CHEAP = 8  # operations
 SPARSE = 64  # a reader is, if it asks for fewer than one element in this many
@@ -126,7 +126,8 @@ class _Inliner:
             fixed = [k for k in fixed if len({at[k] for _, at in demands}) == 1]
         fields: dict[Index, list[tuple[Stage, Index]]] = defaultdict(list)
         for stage, index in demands:
-            fields[tuple(index[axis] for axis in fixed)].append((stage, index))
+            field = tuple(ix.clamp(index[axis], 0, func.shape[axis] - 1) for axis in fixed)
+            fields[field].append((stage, index))
         free = [axis for axis in range(len(func.shape)) if axis not in fixed]
         shape = tuple(func.shape[axis] for axis in free)
         for constants, readers in fields.items():
@@ -152,9 +153,9 @@ class _Inliner:
                     self.replacements[func, index] = terms.read(kept, place)
 
     def _inlines(
-        self, func: Func, body: Term, shape: Shape, demands: list[_Demand], places: Iterable[Index]
+        self, func: Func, body: Term, shape: Shape, demands: list[_Demand], places: Collection[Index]
     ) -> bool:
-        if isinstance(body, Fold):
+        if isinstance(body, Fold) or _would_stray(body, shape, places):
             return False
         if not all(d.inlinable and d.depth + body.depth <= DEEPEST for d in demands):
             return False
@@ -168,6 +169,12 @@ class _Inliner:
             return True
         # Each reader may see only a part in which all choices are settled.
         return only_moves(body) and all(is_view(terms.at(body, at)) for at in places)
+
+
+def _would_stray(body: Term, shape: Shape, places: Iterable[Index]) -> bool:
+    """A read whose value is unused may leave its func. A load's guard only holds inside it."""
+    leaves = any(not x.within(0, n - 1) for at in places for x, n in zip(at, shape, strict=True))
+    return leaves and any(isinstance(term, Load) for term in terms.walk(body))
 
 
 def _guarded_volume(stage: Stage, guards: Iterable[Expr]) -> int:
