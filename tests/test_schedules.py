@@ -123,8 +123,8 @@ def test_an_output_that_a_loop_leaves_partly_unwritten_keeps_its_initial_value()
 
 
 def test_a_sum_over_a_flattened_stencil_keeps_its_rows():
-    plan = planned(lambda u: jnp.vdot(u, periodic_edges(0, u)), noise(44, 23), target=Target())
-    assert next(sweeps_of(plan)).extents == (44, 23)
+    plan = planned(lambda u: jnp.vdot(u, periodic_edges(0, u)), noise(44, 37), target=Target())
+    assert next(sweeps_of(plan)).extents == (44, 37)
 
 
 def test_a_transpose_is_tiled():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -80,8 +81,12 @@ def _count_leading_zeros(a: NDArray) -> Any:
     return sum((bits >> k == 0).astype(a.dtype) for k in range(width))
 
 
-def _wide(a: NDArray) -> NDArray:
-    return a.astype(np.float64)
+def _fused(a: NDArray, b: NDArray, c: NDArray) -> Any:
+    """A double holds the product of narrower floats. That of doubles needs the C library."""
+    if a.dtype != np.float64:
+        return a.astype(np.float64) * b + c
+    fma = ctypes.CFUNCTYPE(*[ctypes.c_double] * 4)(("fma", ctypes.CDLL(None)))
+    return np.vectorize(fma, otypes=[np.float64])(a, b, c)
 
 
 def _round_away(a: NDArray) -> Any:
@@ -163,9 +168,9 @@ tan = elementwise("tan", np.tan, 1, FLOATS)
 atan2 = elementwise("atan2", np.arctan2, 2, FLOATS)
 
 # Rounded once where the machine can. Only we contract, so no schedule changes a result's bits.
-multiply_add = elementwise("multiply_add", lambda a, b, c: _wide(a) * b + c, 3, FLOATS)
-multiply_subtract = elementwise("multiply_subtract", lambda a, b, c: _wide(a) * b - c, 3, FLOATS)
-subtract_product = elementwise("subtract_product", lambda a, b, c: c - _wide(a) * b, 3, FLOATS)
+multiply_add = elementwise("multiply_add", _fused, 3, FLOATS)
+multiply_subtract = elementwise("multiply_subtract", lambda a, b, c: _fused(a, b, -c), 3, FLOATS)
+subtract_product = elementwise("subtract_product", lambda a, b, c: _fused(-a, b, c), 3, FLOATS)
 CONTRACTIONS = (multiply_add, multiply_subtract, subtract_product)
 
 select = OpKind("select", _infer_select, np.where, elementwise=True)
