@@ -5,6 +5,7 @@ import enum
 import runpy
 import subprocess
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
@@ -240,19 +241,22 @@ def test_an_argument_must_fit_its_annotation(annotation, argument, error, words)
         ct.launch(None, (1,), ct.kernel(kernel), (argument,))
 
 
-def test_tuning_picks_the_fastest_and_reports_failures(capsys):
+def test_tuning_picks_the_fastest_and_reports_failures(capsys, monkeypatch):
+    x = np.zeros(4, np.int32)
+    clock = types.SimpleNamespace(perf_counter=lambda: x[0] / 100)  # a tick for each trip
+    monkeypatch.setattr(ct.tune, "time", clock)
+
     @ct.kernel
     def kernel(x, size: ct.Constant, trips):
         for _ in range(trips):
             ct.atomic_add(x, ct.arange(size, dtype=ct.int32), 1)
 
     def search(*space):
-        x = np.zeros(4, np.int32)
         return ct.tune.exhaustive_search(space, None, lambda _: (1,), kernel, lambda c: (x, *c))
 
-    result = search((4, 1_000_000), (3, 1), (4, 1))
+    result = search((4, 5), (3, 1), (4, 1))
     assert result.best == result.successes[1]
-    assert result.best.config == (4, 1)
+    assert (result.best.config, result.best.mean_us) == ((4, 1), pytest.approx(10_000))
     assert [failure[:2] for failure in result.failures] == [((3, 1), ct.TileTypeError)]
     assert capsys.readouterr().out.startswith("2 succeeded, 1 failed\n  (4, 1): ")
     with pytest.raises(ValueError, match="3 is not a power of two"):
