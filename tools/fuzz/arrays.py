@@ -538,7 +538,10 @@ def random_program(seed, menu=STEPS, *, elements=1000, mixed=False):
     )
     shape = changed(shape, w.between(0, rank - 1), 0) if w.chance(0.02) else shape
     dtype = w.pick(("int32", "float32", w.pick(w.dtypes), w.pick(w.dtypes)))
-    inputs = [Variable("a", dtype, shape), Variable("b", w.pick((*3 * [dtype], w.pick(w.dtypes))), shape)]
+    inputs = [
+        Variable("a", dtype, shape),
+        Variable("b", w.pick((*3 * [dtype], w.pick(w.dtypes))), shape),
+    ]
     w.scope += inputs
     w.steps += [foreign] * mixed * (1 + len(w.steps) // 3)
     if w.chance(0.6 if mixed or menu is STENCILS else 0.25):

@@ -153,7 +153,12 @@ class _Inliner:
                     self.replacements[func, index] = terms.read(kept, place)
 
     def _inlines(
-        self, func: Func, body: Term, shape: Shape, demands: list[_Demand], places: Collection[Index]
+        self,
+        func: Func,
+        body: Term,
+        shape: Shape,
+        demands: list[_Demand],
+        places: Collection[Index],
     ) -> bool:
         if isinstance(body, Fold) or _would_stray(body, shape, places):
             return False
