@@ -231,3 +231,24 @@ def test_control_flow(n):
         return lax.while_loop(lambda state: state[0] > 1, collatz, (n, x)), lax.switch(n, arms, x)
 
     agrees(fn, noise(70), np.int64(n))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint32, np.int64, np.uint64])
+def test_loops_count_their_trips_across_a_whole_type(dtype):
+    lo, hi = np.iinfo(dtype).min, np.iinfo(dtype).max
+    step = (hi - lo) // 7
+
+    def trips(first):
+        def count(test, gain):
+            def body(state):
+                return gain(state[0], dtype(step)), 2 * state[1] + 1
+
+            return lax.while_loop(lambda state: test(state[0]), body, (first, 0))
+
+        up, down = dtype(hi - step), dtype(lo + step)
+        rising = [count(test, lax.add) for test in (lambda i: i < up, lambda i: i <= up)]
+        return rising + [count(test, lax.sub) for test in (lambda i: i > down, lambda i: i >= down)]
+
+    ours, xla = sw.jit(trips, fallback=False), jax.jit(trips)
+    for first in lo, lo + 1, lo + step, lo + 3 * step - 1, hi - step, hi - 2 * step, hi:
+        assert_close(ours(dtype(first)), xla(dtype(first)))

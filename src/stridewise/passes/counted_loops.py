@@ -4,7 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from stridewise.ir import I64, INDEX, Block, Builder, Op, Rules, Value, constant_of, limits, ops
+from stridewise.ir import (
+    I64,
+    INDEX,
+    U64,
+    Block,
+    Builder,
+    Op,
+    Rules,
+    Value,
+    constant_of,
+    limits,
+    ops,
+)
 from stridewise.passes.counters import Counter, counter, steps
 
 COUNT_LOOPS = Rules()
@@ -76,6 +88,8 @@ def _trips(b: Builder, loop: Op, found: Counter) -> Value | None:
         return None
     low, high = (first, limit) if found.step > 0 else (limit, first)
     distance = b(ops.subtract, b.convert(high, I64), b.convert(low, I64))
-    if size > 1:
-        distance = b(ops.divide, b(ops.add, distance, b.constant(size - 1)), b.constant(size))
+    if size > 1:  # between 64-bit numbers, a distance needs its sign bit too
+        span = b.convert(distance, U64 if first.dtype.itemsize == 8 else I64)
+        further = b(ops.divide, b(ops.subtract, span, b.like(1, span)), b.like(size, span))
+        distance = b(ops.add, b.convert(further, I64), b.constant(1))
     return b(ops.select, b(ops.less, low, high), distance, b.constant(0))
