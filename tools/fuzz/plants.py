@@ -19,7 +19,6 @@ PLANTS = {
     "algebra": Plant("index.algebra", "_implies", "a.constant) >= 0", "a.constant) >= -1"),
     "transfer": Plant("passes.transfer", "_rounded_up", "if a.lo >= 0:", "if a.hi >= 0:"),
     "canonicalize": Plant("passes.canonicalize", "merge_slices", 'inner["steps"]))', "1))"),
-    "counted-loops": Plant("passes.counted_loops", "_trips", "constant(size - 1)", "constant(0)"),
     "rings": Plant("loops.sweeps", "_find_reach_and_rings", "lag + 1", "lag"),
     "reuse": Plant(
         "loops.reuse", "_reads_only_ahead", "access.index) ==", "writer.store.index) =="

@@ -1,0 +1,52 @@
+"""A seeded minute of the fuzzer, and proof that it finds and shrinks bugs that are put there."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from fuzz.shrinking import shrink
+
+FUZZER = Path(__file__).parents[1] / "tools" / "fuzz"
+
+
+def fuzz(*arguments):
+    """In a process of its own, as it forks. No count depends on the machine's speed."""
+    command = [sys.executable, FUZZER, "--seconds=inf", *map(str, arguments)]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert not run.stderr.startswith("Traceback"), run.stderr
+    passed = sum(map(int, re.findall(r"^\w+/\w+ +(\d+)", run.stdout, re.MULTILINE)))
+    return run.returncode, passed, run.stdout
+
+
+@pytest.mark.parametrize(
+    ("routes", "count"), [("*", 200), ("*/emulator", 12), ("*/jit", 8), ("text/parser", 300)]
+)
+def test_random_programs_have_no_fault(routes, count):
+    status, passed, report = fuzz(routes, "--seed", 300, "--count", count, "--shrink", 0)
+    assert (status, passed) == (0, count), report
+
+
+@pytest.mark.parametrize(
+    ("plant", "route", "seed", "symptom"),
+    [
+        ("algebra", "primitives/opt", 34, "wrong result"),
+        ("transfer", "primitives/opt", 34, "wrong result"),
+        ("canonicalize", "arrays/cpu", 66, "wrong result"),
+        ("rings", "stencils/cpu", 18, "wrong result"),
+        ("reuse", "updates/cpu", 1, "wrong result"),
+        ("lanes", "arrays/cpu", 12, "crash"),
+    ],
+)
+def test_a_planted_bug_is_found(plant, route, seed, symptom):
+    """The seeds are the first that find each. `--seed 0 --faults 1` gives them anew."""
+    status, _, report = fuzz(route, "--plant", plant, "--seed", seed, "--count", 1, "--shrink", 0)
+    assert status == 1
+    assert report.startswith(f"{route} --seed {seed}: {symptom}")
+
+
+def test_shrinking_keeps_what_fails_and_little_else():
+    source = "def f(a):\n    b = a + 17\n    c = g(b, 300) * 2\n    d = c - b\n    return [d]\n"
+    small = shrink(source, lambda variant: "g(" in variant and "return" in variant, float("inf"))
+    assert small == "def f(a):\n    c = g(a, 0)\n    return [c]\n"
