@@ -2,8 +2,8 @@
 
     python benchmarks/gpu.py [NAME ...] [--no-tests]
 
-It needs 'jax[cuda13]' and 'stridewise[cuda,test]'. Each result is checked before it is timed, the
-sides take turns, and times are medians. The exit status is 1 if a test or a result is wrong.
+It needs 'jax[cuda13]' and the extras `cuda` and `test`. Each result is checked before it is timed,
+the sides take turns, and times are medians. The exit status is 1 if a test or a result is wrong.
 """
 
 import argparse

@@ -214,7 +214,7 @@ def test_what_is_missing_is_named(run, monkeypatch):
     with pytest.raises(sw.Error, match=r"finds no NVIDIA GPU.*cuda13\]'$"):
         attempt()
     monkeypatch.setattr(nvidia, "find", lambda _: None)
-    with pytest.raises(sw.Error, match=r"no NVIDIA GPU.*libdevice.*stridewise\[cuda\]"):
+    with pytest.raises(sw.Error, match=r"no NVIDIA GPU.*libdevice.*`cuda` extra"):
         attempt()
 
 

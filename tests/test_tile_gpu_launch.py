@@ -147,7 +147,7 @@ def test_the_tests_of_layouts_can_run_through_the_driver(cuda, monkeypatch, seed
 
 def test_missing_bindings_are_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    with pytest.raises(sw.Error, match=r"needs cuda-bindings; .*stridewise\[cuda\]"):
+    with pytest.raises(sw.Error, match=r"needs cuda-bindings; .*`cuda` extra"):
         driver._bindings.__wrapped__()
 
 

@@ -19,7 +19,7 @@ import llvmlite.binding as llvm
 from stridewise.errors import Error, InputError, UnsupportedError
 from stridewise.runtime.machine import run_passes
 
-INSTALL = "install the extra: pip install 'stridewise[cuda]'"
+INSTALL = "install Stridewise with its `cuda` extra"
 OLDEST = "sm_80"  # PTX for it assembles for every later architecture
 
 _VECTOR_INTEGER = re.compile(

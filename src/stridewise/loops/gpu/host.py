@@ -14,7 +14,7 @@ from stridewise.ir import BOOL, I32, INDEX, Block, Builder, Tile, Value, ops
 from stridewise.ir.ops import Kernel
 from stridewise.loops.gpu.points import may_overwrite
 from stridewise.loops.gpu.threads import make_kernel, operands_of
-from stridewise.loops.plan import Branch, Loop, Pass, Plan, Sweep
+from stridewise.loops.plan import Branch, Loop, Plan, Sweep
 from stridewise.loops.reuse import Aliases
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Array
@@ -84,13 +84,6 @@ class _Host:
                 region.results = self.plan(arm, scope, [])
             regions.append(region)
         return b.emit(ops.case, b.convert(choice, I32), regions=regions)
-
-    def _prepared(
-        self, trip: Pass, scope: Scope, carries: Sequence[Value], swapped: Sequence[int]
-    ) -> dict[int, Value]:
-        """New arrays for the carries that are not updated in place, with what no trip changes."""
-        arrays = self.plan(trip.unchanged, scope, carries)
-        return {k: arrays[k] for k in swapped}
 
     def _loop(self, loop: Loop, scope: Scope) -> Sequence[Value]:
         pairs = zip(loop.initials, loop.writes, strict=True)
