@@ -246,3 +246,35 @@ def test_a_fault_at_any_stage_costs_one_warning(module, name, monkeypatch):
         assert kernel_calls(ours, X[1:]) == 0
     with pytest.raises(sw.Error, match="ZeroDivisionError"):
         sw.jit(lambda u: smooth(u + len(name)), fallback=False)(X)
+
+
+def test_a_kernel_links_where_free_pages_lie_far_apart(tmp_path):
+    """Its code reaches its constants by 32-bit distances, so the two must be mapped as one."""
+    script = """
+        import ctypes, mmap
+        from stridewise.runtime import machine
+
+        image = machine.compile_object('''
+            define double @third(double %x) {
+              %y = fdiv double %x, 3.0
+              ret double %y
+            }''')
+        machine.Library(image, "third")
+        libc, word, page = ctypes.CDLL(None), ctypes.c_size_t, mmap.PAGESIZE
+        libc.mmap.restype, apart = word, 5 << 30
+
+        def reserve(size):
+            return libc.mmap(None, word(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, word(0))
+
+        start = reserve(8 * apart)
+        for size in (page << k for k in range(20, -1, -1)):  # fill every hole above it
+            for _ in range(5000):
+                if (last := reserve(size)) < start:
+                    libc.munmap(word(last), word(size))
+                    break
+        for k in range(1, 8):
+            libc.munmap(word(start + k * apart), word(page))
+        library = machine.Library(image, "third")
+        print(ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(library.addresses["third"])(6))
+    """
+    assert float(finish(start(script, tmp_path))) == 2

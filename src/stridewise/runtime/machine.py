@@ -109,6 +109,8 @@ class Library:
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
         for symbol in symbols:
             builder.export_symbol(symbol)
-        tracker = builder.link(llvm.create_lljit_compiler(suppress_errors=True), "library")
+        # The older linker maps each section by itself, and aborts if they land over 2 GB apart.
+        linker = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+        tracker = builder.link(linker, "library")
         self._tracker = tracker  # it holds the linker
         self.addresses: dict[str, int] = {symbol: tracker[symbol] for symbol in symbols}
