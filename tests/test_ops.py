@@ -252,3 +252,11 @@ def test_loops_count_their_trips_across_a_whole_type(dtype):
     ours, xla = sw.jit(trips, fallback=False), jax.jit(trips)
     for first in lo, lo + 1, lo + step, lo + 3 * step - 1, hi - step, hi - 2 * step, hi:
         assert_close(ours(dtype(first)), xla(dtype(first)))
+
+
+def test_a_scatter_drops_a_constant_index_beyond_63_bits():
+    def fn(x, updates):
+        at = (lax.broadcasted_iota(np.int32, (2, 1), 1) - 1).astype(np.uint64)
+        return lax.scatter(x, at, updates, lax.ScatterDimensionNumbers((), (0,), (0,)), mode="drop")
+
+    assert agrees(fn, np.int32([7]), np.int32([1, 2])) == 7

@@ -492,7 +492,8 @@ def loop(w, x):
         case 0 | 1:
             stop = w.pick((f"jnp.int32({count})", f"({w.scalar()}) % 7 + {count // 2}"))
             start = f"jnp.int32({w.pick((0, 0, 1, -2))})"
-            unpack(w, f"lax.fori_loop({start}, {stop}, {body}, {state})", carries)
+            typed = f"lambda t, s: {body}(jnp.int32(t), s)"  # op by op, a trip is a Python int
+            unpack(w, f"lax.fori_loop({start}, {stop}, {typed}, {state})", carries)
         case 2:
             first, test, gain = counting(w)
             advance = f"lambda c: (c[0] + {gain}, {body}(c[0].astype(jnp.int32), c[1]))"

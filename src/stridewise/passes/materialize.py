@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from stridewise import index as ix
 from stridewise.index import Atom, Expr
 from stridewise.ir import BOOL, I32, I64, Builder, DType, OpKind, Value, limits, ops, unsigned
+from stridewise.passes.transfer import wrap
 
 
 class TooWideError(ArithmeticError):
@@ -52,7 +53,7 @@ class Materializer:
     def _sum(self, x: Expr) -> Value:
         """Sums and products may wrap on the way: only the result has to fit."""
         if x.is_constant:
-            return self._builder.constant(x.constant)
+            return self._builder.constant(wrap(x, I64).constant)
         remember = self._builder.remember
         terms = [(remember((self, a), functools.partial(self._atom, a)), s) for a, s in x.terms]
         terms.sort(key=lambda term: (term[0].shape, term[1] < 0))
@@ -108,7 +109,7 @@ class Materializer:
             ]
             if sum(scale + 1 for _, scale in parts) * divisor > limits(I64)[1]:
                 raise TooWideError(x)
-            value = self._builder.constant(x.constant)
+            value = self._builder.constant(x.constant % divisor)
             for part, scale in parts:
                 value = self._apply(
                     ops.add, I64, value, self._apply(ops.multiply, I64, part, scale)
