@@ -89,10 +89,9 @@ def test_a_second_process_compiles_nothing(tmp_path):
     ids=["avx2", "avx512", "neon"],
 )
 def test_vector_code_for_each_processor(processor, instructions):
-    work = lbm_flat("small", 1)
-    target = Target(processor.vector_bytes, cache=1024, streaming_from=0, blocking_from=1 << 30)
-    wide = lambda grid: (work.fn(grid), grid.reshape(65, -1)[::-1] + 1)  # noqa: E731
-    text = pipeline.llvm(read(stablehlo(wide, *work.args)), target)
+    work = lbm_flat("full", 1)
+    function = read(stablehlo(work.fn, *work.args))
+    text = pipeline.llvm(function, Target(processor.vector_bytes, threads=2))
     assembly = machine.compile_assembly(text, processor)
     assert [word for word in instructions if word not in assembly] == []
 
