@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import functools
 import inspect
@@ -162,7 +161,7 @@ class Binding:
             return self._scalar(value, marks)
         if kind is tuple or (is_record(value) and kind is not AbstractArray):
             return self._group(value, marks, depth + 1)
-        if dataclasses.is_dataclass(kind) and not kind.__dataclass_params__.frozen:
+        if hasattr(kind, "__dataclass_params__") and not kind.__dataclass_params__.frozen:
             raise _NotFrozen(f"only frozen dataclasses are supported, not {kind.__name__}")
         if marks.constant:
             return _constant(value)
