@@ -119,8 +119,17 @@ def test_elementary_functions_within_four_ulp(function, dtype):
 
 
 def test_chlo_ops_are_decomposed():
-    functions = jnp.arcsin, jnp.arccos, jnp.sinh, jnp.arctanh, lax.erf, lax.erf_inv, lax.lgamma
-    agrees(lambda x: [f(x) for f in (*functions, lax.digamma, jnp.square)], 0.5 + 0.4 * noise(70))
+    functions = jnp.arcsin, jnp.arccos, jnp.sinh, jnp.arctanh, lax.erf, lax.erf_inv, jnp.square
+    agrees(lambda x: [f(x) for f in functions], 0.5 + 0.4 * noise(70))
+
+
+@pytest.mark.parametrize("function", [lax.lgamma, lax.digamma])
+def test_chlo_ops_that_newer_jax_no_longer_emits(function):
+    x, type = 0.5 + 0.4 * noise(70), "tensor<70xf32>"
+    text = f"""func.func @main(%x: {type}) -> {type} {{
+        %y = chlo.{function.__name__} %x : {type} -> {type}
+        return %y : {type} }}"""
+    assert_close(sw.compile(text, fallback=False)(x), [function(x)])
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int64, ml_dtypes.bfloat16, np.float32])

@@ -115,6 +115,34 @@ def test_a_scan_neither_copies_its_inputs_nor_clears_its_outputs():
     assert len(loop.initials) == 2 and loop.in_place == {1} and loop.initials[1] is None
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_indices_that_a_scan_stacks_unchanged_are_still_proved(reverse):
+    def fn(x, scale):
+        def forward(u, _):
+            at = (jnp.arange(len(u)) + 3) % len(u)
+            return u[at] * (scale + 1), (at, scale + 1, u)
+
+        def backward(u, saved):
+            return u.at[saved[0]].add(saved[1] * saved[2]), None
+
+        last, saved = lax.scan(forward, x, None, 5, reverse)
+        return lax.scan(backward, last, saved, reverse=True)[0], saved[1]
+
+    plan = planned(fn, noise(70), noise(70, seed=1))
+    first = next(step for step in plan.steps if isinstance(step, Loop))
+    assert sorted(array.shape for array in first.writes) == [(5, 70), (70,)]
+    stores = [stage.store for sweep in sweeps_of(plan) for stage in sweep.stages if stage.is_update]
+    assert {store.array.shape for store in stores} == {(5, 70)}
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_stack_of_one_value_keeps_the_slices_that_no_trip_writes(first):
+    def fn(x):
+        return lax.fori_loop(first, 10 + first, lambda i, y: y.at[i].set(x[0]), -x)
+
+    planned(fn, noise(11, 70))
+
+
 def test_an_output_that_a_loop_leaves_partly_unwritten_keeps_its_initial_value():
     def fn(x):
         return lax.fori_loop(0, 10, lambda i, y: lax.dynamic_update_slice(y, x[:1], (i, 0)), -x)

@@ -18,6 +18,7 @@ from stridewise.passes.counted_loops import COUNT_LOOPS
 from stridewise.passes.decompose import DECOMPOSE
 from stridewise.passes.elementary import ELEMENTARY
 from stridewise.passes.halves import halves
+from stridewise.passes.stacks import STACKS
 from stridewise.runtime import cache, machine
 
 Trace: TypeAlias = Callable[[str, Block], Block]  # sees the IR after each pass, and hands it on
@@ -30,7 +31,7 @@ def _untraced(_: str, function: Block) -> Block:
 
 def simplify(function: Block, trace: Trace = _untraced, *liberties: Rules) -> Block:
     # Loops are counted as they are canonicalized: a step or a limit may be constant only then.
-    function = trace("canonicalize", rewrite(function, Rules(CANONICALIZE, COUNT_LOOPS)))
+    function = trace("canonicalize", rewrite(function, Rules(CANONICALIZE, COUNT_LOOPS, STACKS)))
     function = trace("decompose", rewrite(function, Rules(CANONICALIZE, *liberties, DECOMPOSE)))
     return trace("contract", contract(function))
 

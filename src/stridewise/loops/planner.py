@@ -19,9 +19,10 @@ from stridewise.loops.schedule import schedule
 from stridewise.loops.stages import TooLargeError, is_worth_recomputing, make_stages
 from stridewise.loops.target import Target
 from stridewise.loops.terms import Array, Func, Term
-from stridewise.loops.updates import MOST_COPIES, define_scatter, define_slice_update, is_filled
+from stridewise.loops.updates import MOST_COPIES, define_scatter, define_slice_update
 from stridewise.passes.accesses import Effects
 from stridewise.passes.recovery import Recovery
+from stridewise.passes.stacks import is_filled
 
 LONGEST_WRITTEN_OUT = (32, 4, 1)  # tried in turn, until the code is small enough
 WRITTEN_OUT_IN_A_BLOCK = (4, 1)  # where extents are powers of two, so that longer axes fill vectors

@@ -13,7 +13,6 @@ from stridewise.loops.layout import TINY
 from stridewise.loops.plan import Stage, Store, spans_of
 from stridewise.loops.terms import Array, Func, Term
 from stridewise.passes.combiners import commutative_kind, identity
-from stridewise.passes.recovery import Recovery
 
 MOST_LAYERS = 16
 MOST_COPIES = 8  # private targets of one scatter
@@ -32,26 +31,6 @@ def define_slice_update(graph: Graph, op: Op) -> None:
         graph.values[op.result] = _push(
             graph, base, graph.term(update), update.shape, index, ix.TRUE, None
         )
-
-
-def is_filled(loop: Op, carry: int, recovery: Recovery) -> bool:
-    """Whether a `for` never reads a carry, and each trip writes another slice until all are done.
-
-    Then nothing needs its initial value, which for the outputs of a scan is a pass over memory.
-    """
-    (body,), trips = loop.regions, recovery.expr(loop.operands[1])
-    old, update = body.arguments[1 + carry], body.results[carry].op
-    if not update or update.kind is not ops.dynamic_update_slice or update.operands[0] is not old:
-        return False
-    uses = [*body.results, *(value for op in body.ops for value in op.inputs())]
-    if uses.count(old) > 1 or uses.count(update.result) > 1 or not old.shape:
-        return False
-    trip, start = recovery.expr(body.arguments[0]), ops.window_starts(update, recovery)[0]
-    return (
-        trips is ix.const(old.shape[0])
-        and update.operands[1].shape == (1, *old.shape[1:])
-        and start in (trip, trips - 1 - trip)
-    )
 
 
 def define_scatter(graph: Graph, op: Op) -> None:
