@@ -74,7 +74,10 @@ class _Tiler:
             pass
         if (across := _transposed_axis(self.sweep, target)) is not None and self.cuttable[-1]:
             # Each element of a row is from another cache line, which the next rows read too.
-            sizes = {self.last: ROW_UNIT, across: 4 * ROW_UNIT}
+            # At a pitch that is a power of two those lines share a set, so a row is two vectors.
+            widest = max(stage.dtype.itemsize for stage in self.sweep.stages)
+            row = min(ROW_UNIT, 2 * target.vector_bytes // min(widest, 4))
+            sizes = {self.last: row, across: 4 * ROW_UNIT}
             for axis in range(across, self.last + 1):
                 if self.cuttable[axis] and 4 * self.halos[axis] < sizes.get(axis, 1):
                     self.tile[axis] = min(self.tile[axis], sizes.get(axis, 1))
