@@ -9,12 +9,13 @@ Sides take turns, and times are medians. Each workload is measured in processes 
 import argparse
 import json
 import os
-import resource
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -67,15 +68,20 @@ def race(work, others=None):
     return dict(zip(calls, medians, strict=True)) | firsts
 
 
+def resident(field):
+    """Bytes: now with `VmRSS`, and at their peak with `VmHWM`."""
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def alone(work, jit):
     """The median seconds of one side by itself, and the peak bytes that its calls add."""
-    args = jax.block_until_ready(jax.device_put(work.args))
-    compiled = jit(work.fn).lower(*args).compile()
-    with open("/proc/self/clear_refs", "w") as file:
-        file.write("5")  # forget the peak so far
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    seconds = statistics.median([timed(lambda: compiled(*args))[0] for _ in range(4)][1:])
-    return seconds, 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    args, jitted = jax.block_until_ready(jax.device_put(work.args)), jit(work.fn)
+    compiled = jitted.lower(*args).compile()  # so that the calls find the compiler's work done
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
+    before = resident("VmRSS")
+    seconds = statistics.median([timed(lambda: jitted(*args))[0] for _ in range(4)][1:])
+    del compiled
+    return seconds, resident("VmHWM") - before
 
 
 def measure(what, name):
