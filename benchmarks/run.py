@@ -1,7 +1,7 @@
 """Time `sw.jit` beside its peers, with every result checked.
 
-    python benchmarks/run.py [NAME ...] [--plot docs/pictures/benchmarks.png]   # the workloads
-    python benchmarks/run.py --programs [NAME ...]                              # the varied programs
+    python benchmarks/run.py [NAME ...] [--plot docs/pictures/benchmarks.png]  # the workloads
+    python benchmarks/run.py --programs [NAME ...]                             # the varied programs
 
 Sides take turns, and times are medians. Each workload is measured in processes of its own.
 """
