@@ -115,7 +115,7 @@ def test_scalars_constants_and_annotations():
         tile = ct.astile((*scalars, 0, 0, 0), dtype=out.dtype) + ct.zeros(out.shape, out.dtype)
         ct.store(out, 0, tile * 2 if mode == Mode.DOUBLE else tile)
 
-    out, scalars = np.zeros(8), (True, -7, 0.1, -(1 << 40), np.float16(1.5))
+    out, scalars = np.zeros(8), (True, -7, np.float64(0.1), -(1 << 40), np.float16(1.5))
     with ct.compiler_timeout(1):
         args = out, scalars, (Mode.DOUBLE, np.int8, "name", None)
         ct.launch(
