@@ -192,6 +192,23 @@ def test_flat_records_are_computed_field_by_field(length, spare):
     assert max(sweep.extents[-1] for sweep in sweeps_of(plan)) <= 41
 
 
+@pytest.mark.parametrize(("row", "gap"), [(12, 0), (16, 0), (16, 3), (23, 0)])
+def test_many_planes_of_short_rows_are_not_taken_for_records(row, gap):
+    plane = 20 * row + gap
+
+    def step(flat):
+        cell = row * jnp.arange(1, 19)[:, None] + jnp.arange(row - 2)
+        old = [flat[k * plane + cell] for k in range(12)]
+        for k in range(12):
+            flat = flat.at[k * plane + cell + k % 3 - 1].set(old[k] - old[k - 1])
+        return flat
+
+    plan = planned(step, noise(12 * plane), target=Target())
+    stores = [stage.store for sweep in sweeps_of(plan) for stage in sweep.stages if stage.store]
+    assert len(stores) <= 4 * 12
+    assert max(sweep.extents[-1] for sweep in sweeps_of(plan) if sweep.extents[0] > 1) == row
+
+
 def test_a_sum_over_nineteen_fields_is_written_out():
     plan = planned(lambda f: f / (9 + f.sum(-1, keepdims=True)), noise(70, 19))
     assert not any(stage.is_fold for sweep in sweeps_of(plan) for stage in sweep.stages)

@@ -79,9 +79,17 @@ def _record_length(stage: Stage) -> int:
         period
         for guard in set(_exprs(stage, Choice))
         for period in {period for period, _ in _periods([guard], name, extent)}
+        if 2 < period <= min(LONGEST_RECORD, extent // LEAST_RECORDS)
+        and _picks_a_field(guard, name, extent, period)
     )
-    lengths = (n for n, count in guards.items() if 2 < n <= LONGEST_RECORD and 2 * count >= n)
-    return min((n for n in lengths if extent >= LEAST_RECORDS * n), default=0)
+    return min((period for period, count in guards.items() if 2 * count >= period), default=0)
+
+
+def _picks_a_field(guard: Expr, name: str, extent: int, period: int) -> bool:
+    """Then the place alone settles it for most places. That of a plane of short rows is open."""
+    first = period * ix.variable(name, 0, extent // period - 1)
+    places = (ix.substitute(guard, {name: first + place}) for place in range(period))
+    return 2 * sum(x.is_constant for x in places) > period
 
 
 def _divided(stage: Stage) -> Iterator[Stage]:
