@@ -221,12 +221,13 @@ def test_a_scatter_into_several_arrays_stays_with_xla():
     assert best.tolist() == [0, 0, 3, 0, 2, 0] and which.tolist() == [0, 0, 1, 0, 4, 0]
 
 
+@pytest.mark.parametrize("depth", [0, 1, 3, 19])
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, np.float32])
-def test_dots(dtype):
+def test_dots(dtype, depth):
     def fn(a, b):
         return a @ b, jnp.einsum("bij,bjk->kb", a, b), a[0] @ b[0, :, 0], jnp.vdot(a, a)
 
-    a, b = (noise(*shape, dtype=dtype) for shape in ((5, 3, 19), (5, 19, 4)))
+    a, b = (noise(*shape, dtype=dtype) for shape in ((5, 3, depth), (5, depth, 4)))
     agrees(fn, a, b, tolerance=4e-3 if dtype == np.float16 else 1e-5)
 
 

@@ -27,6 +27,7 @@ DECOMPOSE = Rules()
 
 SCAN_RADIX = 8
 LONGEST_WRITTEN_OUT = 16  # taps of a window along one axis
+LONGEST_CHAIN = 4  # products of a dot that are added one by one, and so become multiply-adds
 
 
 def _accumulator(dtype: DType) -> DType:
@@ -47,15 +48,20 @@ def sum_products(b: Builder, op: Op) -> Value:
     pairs, dtype = (op["batch"], op["contracted"]), _accumulator(op.result.dtype)
     domain = ops.dot_domain(left.shape, right.shape, *pairs)
     places = ops.dot_axes((len(left.shape), len(right.shape)), *pairs)
-    factors = (
+    factors = [
         b.broadcast(b.convert(x, dtype), domain, axes)
         for x, axes in zip(op.operands, places, strict=True)
-    )
+    ]
     times, plus = (ops.and_, ops.or_) if dtype == BOOL else (ops.multiply, ops.add)
     summed = tuple(range(len(op.result.shape), len(domain)))
-    return b.convert(
-        reduced_by(b, plus, b(times, *factors), b.constant(0, dtype), summed), op.result.dtype
-    )
+    if len(summed) == 1 and domain[-1] <= LONGEST_CHAIN:
+        total = b.constant(0, dtype, op.result.shape)
+        for k in range(domain[-1]):
+            taps = (b.reshape(b.slice(x, summed[0], k, k + 1), total.shape) for x in factors)
+            total = b(plus, total, b(times, *taps))
+    else:
+        total = reduced_by(b, plus, b(times, *factors), b.constant(0, dtype), summed)
+    return b.convert(total, op.result.dtype)
 
 
 @DECOMPOSE.on(ops.reduce)
