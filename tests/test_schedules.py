@@ -209,9 +209,20 @@ def test_many_planes_of_short_rows_are_not_taken_for_records(row, gap):
     assert max(sweep.extents[-1] for sweep in sweeps_of(plan) if sweep.extents[0] > 1) == row
 
 
-def test_a_sum_over_nineteen_fields_is_written_out():
-    plan = planned(lambda f: f / (9 + f.sum(-1, keepdims=True)), noise(70, 19))
-    assert not any(stage.is_fold for sweep in sweeps_of(plan) for stage in sweep.stages)
+@pytest.mark.parametrize("by_field", [False, True])
+def test_a_sum_of_nineteen_is_written_out_only_where_fields_are(by_field):
+    def fn(f):
+        f /= 9 + f.sum(-1, keepdims=True)
+        return jnp.stack([jnp.roll(f[:, q], q % 3) for q in range(19)], -1) if by_field else f
+
+    plan = planned(fn, noise(70, 19))
+    assert any(stage.is_fold for sweep in sweeps_of(plan) for stage in sweep.stages) != by_field
+
+
+@pytest.mark.parametrize(("function", "stages"), [(jnp.square, 10), (jnp.sin, 1)])
+def test_a_tiny_state_stays_a_vector_for_a_slow_function(function, stages):
+    plan = planned(lambda x: x + 3 * function(2 * x), noise(10))
+    assert sum(len(sweep.stages) for sweep in sweeps_of(plan)) == stages
 
 
 def test_an_update_that_is_a_result_is_not_continued_in_place():

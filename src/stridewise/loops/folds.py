@@ -52,9 +52,13 @@ def reduce(
             else math.inf
         )
         # The 19 or 27 directions of a lattice are a record's fields. 24 or 32 fill whole vectors.
-        long_row = faster == 1 and extent > 4 * SHORT_ROW and extent % (2 * SHORT_ROW) == 0
-        if extent <= graph.unrolled and written_out * extent <= MOST_WRITTEN_OUT and not long_row:
+        fills_vectors = faster == 1 and extent > 4 * SHORT_ROW and extent % (2 * SHORT_ROW) == 0
+        # For an argmax, combining the lanes of so short a row costs more than writing it out.
+        is_long = faster == 1 and extent > 2 * SHORT_ROW and len(elements) == 1
+        is_row = fills_vectors or (is_long and not graph.has_records)
+        if extent <= graph.unrolled and written_out * extent <= MOST_WRITTEN_OUT and not is_row:
             written_out *= extent
+            graph.long_records.update([extent] if is_long else [])
             elements, shape = _written_out(graph, combiner, elements, shape, axis)
         else:
             elements, shape = _folded(graph, combiner, elements, shape, axis, faster <= SHORT_ROW)

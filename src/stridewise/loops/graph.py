@@ -42,10 +42,18 @@ class Graph:
     """The terms of one block's values, and what that block must write to memory."""
 
     def __init__(
-        self, recovery: Recovery, target: Target, unrolled: int, outer: Graph | None = None
+        self,
+        recovery: Recovery,
+        target: Target,
+        unrolled: int,
+        outer: Graph | None = None,
+        *,
+        has_records: bool = True,
     ) -> None:
         self.recovery, self.target, self.outer = recovery, target, outer
         self.unrolled = unrolled  # the longest axis that may be written out
+        self.has_records = has_records  # or else a last axis of some length is a row
+        self.long_records: set[int] = set()  # the lengths of such axes that a reduction wrote out
         self.values: dict[Value, Term] = {}
         self.stored: dict[Array, Term] = {}
         self.effects: list[Node] = []

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from stridewise import index as ix
 from stridewise.index import Expr, Shape
-from stridewise.loops.terms import Choice, Func, Read, Term, walk
+from stridewise.loops.terms import SLOW, Choice, Func, Read, Term, walk
 
 SHORT_ROW = 4  # a last axis this short holds the fields of a record, not a row
 SHORTEST_ROW = 12  # a shorter period is better served by a pattern of lanes
-TINY = 16  # elements of an array that is all written out
+TINY = 16  # elements of an array that is all written out, if its arithmetic is plain
 LARGE = 1024
 
 
@@ -60,6 +60,7 @@ class ShortAxes:
     def __init__(self, longest: int) -> None:
         self._longest = longest
         self._known: dict[Func, set[int]] = {}
+        self._slow: set[Func] = set()
 
     def of_stored(self, body: Term, shape: Shape) -> list[int]:
         pending = [body]
@@ -73,8 +74,10 @@ class ShortAxes:
                     pending.append(func.body)
         for func in sorted(funcs, key=lambda func: func.serial):
             self._known[func] = self._wanted(func.body, func.shape)
+            self._slow.update([func] if self._is_slow(func.body) else [])
         wanted = self._wanted(body, shape)
-        if math.prod(shape) <= TINY and self._longest > 1:
+        fills_a_vector = bool(shape) and shape[-1] > SHORT_ROW and self._is_slow(body)
+        if math.prod(shape) <= TINY and self._longest > 1 and not fills_a_vector:
             return list(range(len(shape)))
         if len(shape) > 1 and shape[-1] <= min(SHORT_ROW, self._longest):
             wanted.add(len(shape) - 1)
@@ -83,6 +86,10 @@ class ShortAxes:
             if math.prod(shape[k] for k in (*chosen, axis)) <= 2 * self._longest:
                 chosen.append(axis)
         return chosen
+
+    def _is_slow(self, body: Term) -> bool:
+        """Whether each element takes `exp` or its kin, which cost no more for a whole vector."""
+        return any(t.names and (t.detail in SLOW or t.detail in self._slow) for t in walk(body))
 
     def _wanted(self, body: Term, shape: Shape) -> set[int]:
         wanted = set()

@@ -33,6 +33,10 @@ _DEFINITIONS = {
 }
 
 
+class _NoRecordsError(Exception):
+    """A reduction took rows for records, but nothing is stored field by field. Try again."""
+
+
 def plan_function(function: Block, target: Target, aliases: Aliases) -> Plan:
     plan, _ = _Planner(function, target).block(function, None, function.arguments)
     share_memory(plan, aliases, target)
@@ -65,21 +69,24 @@ class _Planner:
         carried: bool = False,
     ) -> tuple[Plan, Plan]:
         """The block's plan; and for a loop's body, a second of the copies that change nothing."""
-        for unrolled in WRITTEN_OUT_IN_A_BLOCK if self.in_a_block else LONGEST_WRITTEN_OUT:
-            graph = Graph(self.recovery, self.target, unrolled, outer)
+
+        def attempt(unrolled: int, *, has_records: bool) -> tuple[Plan, Plan]:
+            graph = Graph(self.recovery, self.target, unrolled, outer, has_records=has_records)
             graph.values.update(known)
             inputs = graph.bind(arguments)
             for op in block.ops:
                 self._define(graph, op)
             results = _results(graph, block.results)
             graph.prune(results)
+            previous = dict(zip(results, inputs, strict=True)) if carried else {}
+            return self._scheduled(graph, inputs, results, previous)
+
+        for unrolled in WRITTEN_OUT_IN_A_BLOCK if self.in_a_block else LONGEST_WRITTEN_OUT:
             with contextlib.suppress(TooLargeError):
-                return self._scheduled(
-                    graph,
-                    inputs,
-                    results,
-                    dict(zip(results, inputs, strict=True)) if carried else {},
-                )
+                try:
+                    return attempt(unrolled, has_records=True)
+                except _NoRecordsError:
+                    return attempt(unrolled, has_records=False)
         raise AssertionError("with no axis written out, no graph is too large")
 
     def _scheduled(
@@ -93,6 +100,9 @@ class _Planner:
         for _ in range(2):
             stages, funcs = make_stages(graph, recomputed)
             stages = shape_stages(stages, target)
+            stores = sum(stage.store is not None for stage in stages)
+            if stores < min(graph.long_records, default=0) and not target.gpu:
+                raise _NoRecordsError
             read = {source for node in (*stages, *controls) for source in node.reads}
             copies = [
                 stage for stage in stages if stage not in read and _changes_nothing(stage, previous)

@@ -406,7 +406,7 @@ def is_data(x: Expr) -> bool:
 
 
 _GATHER_COST = 12
-_SLOW = (
+SLOW = (
     ops.exponential,
     ops.exponential_minus_one,
     ops.exp2,
@@ -422,6 +422,6 @@ _SLOW = (
     ops.power,
     ops.cbrt,
 )
-_COSTS: dict[Any, int] = dict.fromkeys(_SLOW, 25) | dict.fromkeys(
+_COSTS: dict[Any, int] = dict.fromkeys(SLOW, 25) | dict.fromkeys(
     (ops.divide, ops.sqrt, ops.rsqrt, ops.remainder), 6
 )
