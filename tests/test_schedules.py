@@ -61,6 +61,14 @@ def test_time_steps_are_blocked(step, steps):
     assert deep.depth > 1 and sweep.rings and sweep.tile != sweep.extents
 
 
+@pytest.mark.parametrize(("cache", "depth"), [(64, 4), (256, 2), (1024, 4)])
+def test_the_depth_is_halved_only_if_that_brings_the_rings_into_the_cache(cache, depth):
+    target = dataclasses.replace(TINY, cache=cache, shortest_row=64)
+    u = noise(79, 27, dtype=np.int32)
+    loop = loop_of(planned(lambda u: lax.fori_loop(0, 8, fixed_edges, u), u, target=target))
+    assert [each.depth for each in loop.passes] == [depth]
+
+
 @pytest.mark.parametrize("steps", [-1, 0, 1, 2, 3, 4, 5, 9])
 def test_any_trip_count_lands_in_the_result(steps):
     args = noise(19, 21, dtype=np.int32), np.int32(steps)

@@ -14,6 +14,10 @@ def _traffic(plan: Plan) -> int:
     return sum(step.traffic for step in plan.steps if isinstance(step, Sweep))
 
 
+def _half(depth: int) -> int:
+    return (depth + 1) // 2
+
+
 def depths(body: Plan, in_place: set[int], trips: Expr, target: Target) -> list[int]:
     """The depths worth trying: the best if all goes well, then a shallower one."""
     sweeps = [step for step in body.steps if isinstance(step, Sweep)]
@@ -36,14 +40,21 @@ def depths(body: Plan, in_place: set[int], trips: Expr, target: Target) -> list[
         return (trips.constant // depth) * max(1, depth / 4) + trips.constant % depth
 
     ranked = sorted(range(2, deepest + 1), key=passes)
-    return [*ranked[:1], *[depth for depth in ranked if 2 * depth <= ranked[0] + 1][:1]]
+    return [*ranked[:1], *[depth for depth in ranked if depth <= _half(ranked[0])][:1]]
 
 
 def pays(single: Plan, deep: Pass, target: Target, *, last_chance: bool) -> bool:
-    """Rings beyond a core's own cache are slower to fill, so there less may be done twice."""
+    """Rings beyond a core's own cache are slower to fill, so there less may be done twice.
+
+    If half the depth would bring them back into it, that gains more than the extra pass costs.
+    """
     sweeps = [step for step in deep.body.steps if isinstance(step, Sweep)]
     if not (largest := max(sweeps, key=lambda sweep: sweep.work, default=None)):
         return True  # the steps undo each other, as two swaps do
-    strict = largest.ring_bytes > 2 * target.cache and not last_chance
+    room = 2 * target.cache
+    strict = largest.ring_bytes > room and not last_chance
+    between_steps = largest.ring_bytes // (deep.depth - 1)
+    if strict and between_steps * (_half(deep.depth) - 1) <= room:
+        return False
     saves = _traffic(deep.body) < 0.7 * deep.depth * _traffic(single)
     return saves and largest.overlap <= target.most_overlap / (2 if strict else 1)
