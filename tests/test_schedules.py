@@ -11,7 +11,7 @@ from support import assert_close, interpret_nests, noise, read, scheduled_for, s
 import stridewise as sw
 from stridewise import pipeline
 from stridewise.ir import interpret, ops
-from stridewise.loops import Target
+from stridewise.loops import Target, blocking
 from stridewise.loops.plan import Loop
 from stridewise.loops.summary import sweeps_of
 
@@ -67,6 +67,19 @@ def test_the_depth_is_halved_only_if_that_brings_the_rings_into_the_cache(cache,
     u = noise(79, 27, dtype=np.int32)
     loop = loop_of(planned(lambda u: lax.fori_loop(0, 8, fixed_edges, u), u, target=target))
     assert [each.depth for each in loop.passes] == [depth]
+
+
+def test_the_full_depth_is_kept_if_half_of_it_does_not_pay(monkeypatch):
+    pays = blocking._pays
+
+    def never_at_two(single, deep, target, *, last_chance):
+        return deep.depth != 2 and pays(single, deep, target, last_chance=last_chance)
+
+    monkeypatch.setattr(blocking, "_pays", never_at_two)
+    target = dataclasses.replace(TINY, cache=256, shortest_row=64)
+    u = noise(79, 27, dtype=np.int32)
+    loop = loop_of(planned(lambda u: lax.fori_loop(0, 8, fixed_edges, u), u, target=target))
+    assert [each.depth for each in loop.passes] == [4]
 
 
 @pytest.mark.parametrize("steps", [-1, 0, 1, 2, 3, 4, 5, 9])

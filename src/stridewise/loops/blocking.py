@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from stridewise.index import Expr
 from stridewise.loops.plan import Pass, Plan, Sweep
 from stridewise.loops.target import Target
@@ -43,7 +45,18 @@ def depths(body: Plan, in_place: set[int], trips: Expr, target: Target) -> list[
     return [*ranked[:1], *[depth for depth in ranked if depth <= _half(ranked[0])][:1]]
 
 
-def pays(single: Plan, deep: Pass, target: Target, *, last_chance: bool) -> bool:
+def choose(single: Plan, candidates: Iterable[Pass], target: Target) -> Pass | None:
+    """The first that clearly pays, so that no more are planned; else the last that pays at all."""
+    doubtful = []
+    for deep in candidates:
+        if _pays(single, deep, target, last_chance=False):
+            return deep
+        if _pays(single, deep, target, last_chance=True):
+            doubtful.append(deep)
+    return doubtful[-1] if doubtful else None
+
+
+def _pays(single: Plan, deep: Pass, target: Target, *, last_chance: bool) -> bool:
     """Rings beyond a core's own cache are slower to fill, so there less may be done twice.
 
     If half the depth would bring them back into it, that gains more than the extra pass costs.

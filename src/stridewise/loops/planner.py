@@ -155,14 +155,14 @@ class _Planner:
         count = trips.constant if trips.is_constant else graph.array(graph.term(stop), ())
         passes = [single := self._pass(graph, op.regions[0], 1, trips.hi)]
         in_place = _in_place(single)
-        depths = blocking.depths(single.body, in_place, trips, self.target)
-        for depth in depths:
-            deep = self._pass(graph, op.regions[0], depth, trips.hi)
-            if _in_place(deep) == in_place and blocking.pays(
-                single.body, deep, self.target, last_chance=depth == depths[-1]
-            ):
-                passes = [deep] if isinstance(count, int) and count % depth == 0 else [deep, single]
-                break
+        deeper = (
+            self._pass(graph, op.regions[0], depth, trips.hi)
+            for depth in blocking.depths(single.body, in_place, trips, self.target)
+        )
+        alike = (each for each in deeper if _in_place(each) == in_place)
+        if deep := blocking.choose(single.body, alike, self.target):
+            divides = isinstance(count, int) and count % deep.depth == 0
+            passes = [deep] if divides else [deep, single]
         firsts = [
             None if k in in_place and is_filled(op, k, self.recovery) else array
             for k, array in enumerate(_arrays(graph, initials))
