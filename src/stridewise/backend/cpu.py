@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import importlib.resources
 import mmap
+import time
 from collections.abc import Sequence
 
 from stridewise.backend.llvm import control
 from stridewise.backend.llvm.control import emit_block
 from stridewise.backend.llvm.memory import address_of, global_data
 from stridewise.backend.llvm.writer import Emission, Function, Module, type_of
-from stridewise.ir import Op, OpKind, ops
+from stridewise.ir import Block, Op, OpKind, ops
 from stridewise.lower.cpu.plans import Nests
 from stridewise.target import Target
 
 _STREAM = importlib.resources.files(__package__).joinpath("stream.ll").read_text()
 _SUBNORMALS = importlib.resources.files(__package__).joinpath("subnormals.ll").read_text()
+_LAP = importlib.resources.files(__package__).joinpath("lap.ll").read_text()
 _PARAMETERS = "ptr %buffers, ptr %arena, ptr %team"
 LARGE_RESULT = 4 << 20  # bytes; any such buffer holds a whole, aligned huge page
 
@@ -31,8 +33,9 @@ def to_llvm(nests: Nests, target: Target) -> str:
     f.finish(f"internal void @kernel({_PARAMETERS}) noinline")
     results = _result_sizes(module, nests.output_bytes)
     sizes = (nests.arena + -nests.arena % ops.CACHE_LINE, module.scratch, target.threads)
-    fields = ", ".join(("ptr @kernel", *(f"i64 {size}" for size in sizes), f"ptr {results}"))
-    module.add(f"@descriptor = constant {{ptr, i64, i64, i64, ptr}} {{{fields}}}")
+    tables = f"ptr {results}", f"ptr {_timers(module, nests.function)}"
+    fields = ", ".join(("ptr @kernel", *(f"i64 {size}" for size in sizes), *tables))
+    module.add(f"@descriptor = constant {{ptr, i64, i64, i64, ptr, ptr}} {{{fields}}}")
     widths = (
         f'"{key}-vector-width"="{8 * target.vector_bytes}"' for key in ("prefer", "min-legal")
     )
@@ -47,6 +50,15 @@ def _result_sizes(module: Module, sizes: Sequence[int]) -> str:
     entries = ", ".join(f"i64 {size}" for size in (*sizes, -1))
     module.add(f"@result_sizes = private constant [{len(sizes) + 1} x i64] [{entries}]")
     return "@result_sizes"
+
+
+def _timers(module: Module, function: Block) -> str:
+    """A table with the nanoseconds and the number of laps of each timer."""
+    if not (timers := [op["timer"] for op in function.walk() if op.kind is ops.lap]):
+        return "null"
+    module.add(_LAP.replace("MONOTONIC", str(time.CLOCK_MONOTONIC)))
+    module.add(f"@timers = internal global [{max(timers) + 1} x [2 x i64]] zeroinitializer")
+    return "@timers"
 
 
 def _buffer(f: Function, number: int) -> str:
@@ -145,6 +157,10 @@ def _print(f: Function, op: Op) -> None:
     f.call("i32", "fflush", "ptr null")
 
 
+def _lap(f: Function, op: Op) -> None:
+    f.do(f"call void @lap(i64 {op['timer']})")
+
+
 def _fence(f: Function, op: Op) -> None:
     """Even a relaxed access must not be hoisted out of a loop that waits on it."""
     f.do(f"fence {'acq_rel' if op['order'] == 'relaxed' else op['order']}")
@@ -162,4 +178,5 @@ EMISSIONS: dict[OpKind, Emission] = control.SHARED | {
     ops.distance: _distance,
     ops.process_memory: lambda f, op: "null",
     ops.print_: _print,
+    ops.lap: _lap,
 }

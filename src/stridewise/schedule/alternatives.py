@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from stridewise.schedule.plan import Group, Loop, Plan, TimeBlock
 from stridewise.schedule.planner import schedule_of
 from stridewise.schedule.search import REFERENCE_THREADS, Search
 from stridewise.schedule.tiling import Tilings
+from stridewise.stages.blocks import Aliases
 
 
 def ranked_layout(rank: int) -> type[Search]:
@@ -110,3 +112,21 @@ def searched(chosen: Plan) -> dict[str, type[Search]]:
 def changed(chosen: Plan) -> dict[str, BlockSchedule]:
     """The plan's schedule with one thing changed in every group, by name."""
     return {name: schedule_of(chosen, change) for name, change in _CHANGES.items()}
+
+
+def rivals(search: Search, chosen: Plan, aliases: Aliases) -> dict[str, Callable[[], Plan]]:
+    """Ways to plan a search's function otherwise, by name. Each may give the chosen plan again.
+
+    One raises `InputError` if its schedule turns out not to be legal.
+    """
+
+    def searched_by(kind: type[Search]) -> Plan:
+        return kind(search.stager, search.xla_seconds).run(aliases)
+
+    def applied(schedule: BlockSchedule) -> Plan:
+        return search.planner.apply(search.stager.top(aliases), schedule)
+
+    return {
+        **{name: functools.partial(applied, x) for name, x in changed(chosen).items()},
+        **{name: functools.partial(searched_by, x) for name, x in searched(chosen).items()},
+    }

@@ -103,7 +103,10 @@ class Stager:
         arguments = graph.bind(site.arguments, site.storage)
         block = self.tiled(site, layout.batch)
         for op in block.ops:
+            graph.op, earlier = op, len(graph.effects)
             self._define(graph, op, site)
+            for array in (array for effect in graph.effects[earlier:] for array in effect.writes):
+                array.op = op
         passed_on = {j: arguments[k] for k, j in site.aliases.items()} if site.is_arm else {}
         results = _results(graph, dataclasses.replace(site, block=block), passed_on)
         graph.prune(results)
@@ -259,6 +262,7 @@ def _results(graph: Graph, site: Site, passed_on: Mapping[int, Array]) -> list[A
     """A distinct array for each result: one that this graph writes, or else its alias."""
     results: list[Array] = []
     for j, value in enumerate(site.block.results):
+        graph.op = value.op
         array = _array(graph, value, site.storage)
         is_own = array in graph.stored or any(array in effect.writes for effect in graph.effects)
         if array is not passed_on.get(j) and (not is_own or array in results):

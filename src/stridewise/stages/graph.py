@@ -70,6 +70,7 @@ class Graph:
         # For the result of a scatter into private copies: what it started from, and the copies.
         self.private: dict[tuple[Value, Hashable], tuple[Term, Term]] = {}
         self.funcs: dict[tuple[Shape, Term], Func] = {}
+        self.op: Op | None = None  # the one that is being defined
         self._arrays: dict[tuple[Shape, Term], Array] = {}
 
     def bind(self, values: Sequence[Value], storage: Sequence[Storage] = ()) -> list[Array]:
@@ -131,6 +132,7 @@ class Graph:
 
     def copy(self, term: Term, shape: Shape) -> Array:
         array = Array(shape, term.dtype)
+        array.op = term.detail.op if isinstance(term.detail, Func) else self.op
         self.stored[array] = term
         return array
 
@@ -170,7 +172,8 @@ class Graph:
         renamed = dict(zip(map(ix.axis_name, order), ix.position(extents), strict=True))
         body = terms.substitution(renamed)(term) if list(order) != list(range(len(shape))) else term
         if (extents, body) not in self.funcs:
-            self.funcs[extents, body] = Func(extents, body)
+            func = self.funcs[extents, body] = Func(extents, body)
+            func.op = self.op
         return terms.read(self.funcs[extents, body], (ix.position(shape)[axis] for axis in order))
 
     def settle(self, term: Term, shape: Shape) -> Term:

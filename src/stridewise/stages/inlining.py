@@ -178,7 +178,7 @@ class _Inliner:
                     self._collect(stage, terms.accesses(term), deeper)
             else:
                 kept = Stage(spans_of(shape), body)
-                self.funcs[kept] = func
+                self.funcs[kept], kept.op = func, func.op
                 self._add(kept)
                 for index, place in places.items():
                     self.replacements[func, index] = terms.read(kept, place)

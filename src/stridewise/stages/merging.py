@@ -27,6 +27,7 @@ def merge_last_axes(stages: Sequence[Stage], longest: int) -> list[Stage]:
         stage.transform(redirect)
         if can_merge(stage, longest):
             merged[stage] = _merged(stage)
+            merged[stage].op = stage.op
         result.append(merged.get(stage, stage))
     return result
 

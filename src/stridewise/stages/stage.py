@@ -70,7 +70,7 @@ class Stage(Source):
         self.spans, self.store, self.sequence = spans, store, sequence
         self.position = tuple(ix.narrowing(box_of(spans)).values())
         self.volume = math.prod(map(len, spans))
-        self.body = body
+        self.body, self.op = body, store.array.op if store else None
         self.bounds: Index = ()  # nothing reads it where one of these is negative; see `bounds.py`
 
     def redefine(self, body: Term, store: Store | None) -> None:

@@ -18,7 +18,7 @@ import numpy as np
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
-from stridewise.ir import BOOL, DType, Literal, NDArray, OpKind, ops
+from stridewise.ir import BOOL, DType, Literal, NDArray, Op, OpKind, ops
 from stridewise.stages.intervals import Interval
 
 REDUCTION_VARIABLE = "k"
@@ -36,6 +36,8 @@ class LoopCounter(str):
 
 class Source:
     """Anything that can be read at an index. A source is younger than all that it reads."""
+
+    op: Op | None = None  # the last one that went into it, by which reports find its source lines
 
     def __init__(self, shape: Shape, dtype: DType) -> None:
         self.shape, self.dtype = shape, dtype

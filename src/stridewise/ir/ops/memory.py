@@ -143,6 +143,8 @@ table = OpKind(
 parallel = OpKind("parallel", _infer_parallel, _parallel)
 # Ends the running task at once, because its launch has been stopped.
 leave_task = _effect("leave_task", _leave_task)
+# Adds the time since the last lap to one of the kernel's timers. Only `sw.profile` asks for any.
+lap = OpKind("lap", lambda timer: [], lambda timer: [], pure=False)
 
 # Lanes picked from the operands laid end to end.
 shuffle = OpKind("shuffle", lambda *parts, lanes: Tile((len(lanes),), parts[0].dtype), _shuffle)

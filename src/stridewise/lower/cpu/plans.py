@@ -14,12 +14,13 @@ from stridewise.lower.cpu.nests import GroupEmitter
 from stridewise.lower.cpu.routines import RoutineEmitter
 from stridewise.lower.frame import Frame, View
 from stridewise.passes.canonicalize import CANONICALIZE
-from stridewise.schedule.plan import Branch, Group, Loop, Plan
+from stridewise.schedule.plan import Branch, Group, Loop, Plan, Step
 from stridewise.stages.stage import LARGEST_LOCAL, Routine
 from stridewise.stages.terms import Array, Outside, Source
 from stridewise.target import Target
 
 COPIES_A_TICKET = 4
+BETWEEN_CALLS, BETWEEN_STEPS, FIRST_TIMER = range(3)
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,20 @@ class Nests:
     output_bytes: tuple[int, ...]
 
 
-def lower(plan: Plan, target: Target) -> Nests:
+def lower(plan: Plan, target: Target, timed: Sequence[Step] = ()) -> Nests:
+    """The `timed` steps get timers, which are numbered from `FIRST_TIMER`."""
     b = Rewriter(CANONICALIZE)
     b.block.arguments = [
         Value(Buffer(dtype)) for dtype in (*(a.dtype for a in (*plan.arguments, *plan.results)), U8)
     ]
     *buffers, arena = b.block.arguments
     emitter = PlanEmitter(Frame(b), arena, target)
+    emitter.timers = {step: timer for timer, step in enumerate(timed, FIRST_TIMER)}
+    if timed:
+        b.emit(ops.lap, timer=BETWEEN_CALLS)
     emitter.plan(plan, {}, buffers[: len(plan.arguments)], buffers[len(plan.arguments) :])
+    if timed:
+        b.emit(ops.lap, timer=BETWEEN_STEPS)
     remove_dead(b.block)
     return Nests(b.block, emitter.arena.peak, tuple(result.nbytes for result in plan.results))
 
@@ -49,6 +56,7 @@ class PlanEmitter:
         self.arena = Arena()
         self.routines = RoutineEmitter(frame, target)
         self.forecaster: Forecaster | None = None
+        self.timers: Mapping[Step, int] = {}
 
     def allocate(self, array: Array, owner: object) -> Value:
         if array.nbytes <= LARGEST_LOCAL:
@@ -98,6 +106,8 @@ class PlanEmitter:
                     homes[last] = self.allocate(last, last)
                     own.add(last)
                 homes[array] = homes[last]
+            if step in self.timers:
+                self.b.emit(ops.lap, timer=BETWEEN_STEPS)
             match step:
                 case Group():
                     self._group(step, homes)
@@ -110,6 +120,8 @@ class PlanEmitter:
                 case Routine():
                     inputs = [self.buffer(array, homes) for array in step.inputs]
                     self.routines.emit(step, inputs, [homes[array] for array in step.writes])
+            if step in self.timers:
+                self.b.emit(ops.lap, timer=self.timers[step])
             for source in (*step.reads, *step.writes):
                 if last_use[source] is step and source in own:
                     self.arena.release(source)
