@@ -155,7 +155,7 @@ def test_explain_gives_the_line_the_index_and_the_outcome():
     assert f"test_optimize.py:{line + 1}: gather from f32[64]" in text
     assert "index [9 + i + 8*j] for 0 <= i <= 5, 0 <= j <= 4" in text
     assert re.search(r"becomes .*slice", text)
-    assert re.search(rf"py:{line + 2}: scatter.*\n.*\n.*stays, because .* data.*\n.*arange", text)
+    assert re.search(rf"py:{line + 2}: scatter.*\n.*\n.*our code runs it.* data.*\n.*arange", text)
     assert re.search(r"test_optimize.py:\d+-\d+: \d+ ops in \d+ nests, .*B moved", text)
 
 

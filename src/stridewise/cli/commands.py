@@ -124,6 +124,9 @@ def explain(
     target: Target = "auto",
     warp_broadcast: WarpBroadcast = "auto",
     arch: Arch = Options.arch,
+    everything: Annotated[
+        bool, typer.Option("--all", help="List everything, and not only what costs most.")
+    ] = False,
 ) -> None:
     """Say what is proved, fused and left to XLA, and why.
 
@@ -137,9 +140,12 @@ def explain(
         from stridewise.cli import kernels
 
         found: Any = kernels.explain(file, function, options)
+        text = str(found)
     else:
         found = explain_module(*files.read_program(file), function, options)
-    text = json.dumps(dataclasses.asdict(found), indent=2) if as_json else str(found)
+        text = found.details() if everything else str(found)
+    if as_json:
+        text = json.dumps(dataclasses.asdict(found), indent=2)
     files.write_text("-", text + "\n")
 
 

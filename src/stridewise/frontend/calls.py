@@ -58,8 +58,9 @@ def inline_call(call: Any, callee: Any) -> None:
     *body, last = (op.operation for op in block)
     for op in body:
         op.move_before(call)
-        if not has_place(op):
-            op.location = call.location
+        for each in op, *nested_ops(op):
+            if not has_place(each):
+                each.location = call.location
     for result, value in zip(call.results, last.operands, strict=True):
         result.replace_all_uses_with(value)
     copy.erase()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +28,7 @@ class Origin:
             return f"stablehlo.custom_call @{self.op.attributes['call_target_name'].value}"
         return str(self.op.name)
 
-    @property
+    @functools.cached_property
     def place(self) -> str:
         """`file:line`: in Python if JAX recorded that, else in the MLIR text."""
         for op in self.op, *reversed(self.calls):

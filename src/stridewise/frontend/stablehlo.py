@@ -141,7 +141,7 @@ def _legalized(name: str, operands: tuple[str, ...], result: str) -> Any:
     names = [f"%x{k}" for k in range(len(operands))]
     parameters = ", ".join(f"{x}: {type}" for x, type in zip(names, operands, strict=True))
     text = f"""func.func @main({parameters}) -> {result} {{
-        %y = "{name}"({", ".join(names)}) : ({", ".join(operands)}) -> {result}
+        %y = "{name}"({", ".join(names)}) : ({", ".join(operands)}) -> {result} loc(unknown)
         return %y : {result} }}"""
     with _shared_context():
         try:

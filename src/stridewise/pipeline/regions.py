@@ -16,6 +16,7 @@ from stridewise.target import Target
 # whole function is seldom slower as our code. Beside other ops, a call also stops XLA's fusion.
 MOST_ALONE, MOST_BESIDE_XLA = 4.0, 0.8
 CALL = 1e-6  # seconds for XLA to enter our code, with the copies of small operands that it makes
+TOO_LONG = "compiling it would take"
 
 
 class Candidate:
@@ -37,18 +38,18 @@ class Candidate:
         search, _ = self._search, self.plan
         if search.budget.is_overrun:
             spent, allowed = search.budget.spent, search.budget.allowed
-            return f"compiling it would take about {spent:.0f} s, and its budget is {allowed:.0f} s"
+            return f"{TOO_LONG} about {spent:.0f} s, and its budget is {allowed:.0f} s"
         ours = search.seconds + (0 if region.is_whole else CALL)
         # XLA would transpose within a loop that it runs anyway. Beside a call that is a copy.
         rates = self.target.xla_rates
         ours += 1e-9 * region.relaid * (rates.transposed / 4 + 2 * rates.memory_byte)
         if ours > (MOST_ALONE if region.is_whole else MOST_BESIDE_XLA) * search.xla_seconds:
-            times = f"{_in_time(search.xla_seconds)}, and our code {_in_time(ours)}"
+            times = f"{in_time(search.xla_seconds)}, and our code {in_time(ours)}"
             return f"it would not pay for a call: XLA should take about {times}"
         return ""
 
 
-def _in_time(seconds: float) -> str:
+def in_time(seconds: float) -> str:
     for unit in "s", "ms", "us":
         if seconds >= 1:
             return f"{seconds:.3g} {unit}"

@@ -3,115 +3,43 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from jaxlib.mlir import ir
 
 from stridewise import frontend
 from stridewise import index as ix
-from stridewise.ir import Op, ops
+from stridewise.ir import Block, Op, Value, is_integral, ops
 from stridewise.passes.partition import Left, Region
 from stridewise.passes.slicing import Decision, decide
 from stridewise.pipeline import cpu, gpu
 from stridewise.pipeline.exclusion import exclusive
 from stridewise.pipeline.options import Options
 from stridewise.pipeline.regions import Candidate
-from stridewise.report import summary
-from stridewise.schedule.plan import Plan
+from stridewise.report import advice, estimates, places, summary
+from stridewise.report.findings import Access, Cost, Kernel, Leftover
+from stridewise.report.overview import Explanation
+from stridewise.schedule.plan import Group, Plan
+from stridewise.schedule.xla_cost import xla_seconds
 from stridewise.xla import splice
 
 _AXES = "ijklmnpqr"
 _NOT_NEWS = (ops.constant, ops.iota)
 
 
-@dataclass(frozen=True)
-class Access:
-    """A gather or a scatter. It `became` these ops, or else stays for a `reason`."""
-
-    place: str
-    op: str
-    operand: str
-    index: list[str]
-    bounds: dict[str, tuple[int, int]]  # both ends are included
-    became: dict[str, int] | None
-    reason: str
-    advice: str
-
-    def lines(self) -> Iterator[str]:
-        yield f"{self.place}: {self.op} {'into' if self.op == 'scatter' else 'from'} {self.operand}"
-        if self.index:
-            bounds = (f"{lo} <= {name} <= {hi}" for name, (lo, hi) in self.bounds.items())
-            where = f" for {', '.join(bounds)}" if self.bounds else ""
-            yield f"  index [{', '.join(self.index)}]{where}"
-        if self.became is None:
-            yield f"  stays, because {self.reason}"
-            yield from [f"  to change that, {self.advice}"] if self.advice else []
-        else:
-            made = (name if n == 1 else f"{n} x {name}" for name, n in self.became.items())
-            yield f"  becomes {', '.join(made) or 'no op at all'}"
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A region that runs as our code."""
-
-    source: list[str]
-    ops: int
-    nests: int
-    bytes_moved: int
-    plan: list[str]
-    warp_broadcasts: list[str]
-
-    def lines(self) -> Iterator[str]:
-        moved = summary.in_bytes(self.bytes_moved)
-        yield f"{'; '.join(self.source)}: {self.ops} ops in {self.nests} nests, {moved} moved"
-        yield from (f"  {line}" for line in (*self.plan, *self.warp_broadcasts))
-
-
-@dataclass(frozen=True)
-class Leftover:
-    """An op that XLA runs."""
-
-    place: str
-    op: str
-    reason: str
-
-    def lines(self) -> Iterator[str]:
-        yield f"{self.place}: {self.op}: {self.reason}"
-
-
-@dataclass(frozen=True)
-class Explanation:
-    accesses: list[Access]
-    regions: list[Kernel]
-    left: list[Leftover]
-
-    def __str__(self) -> str:
-        sections: dict[str, Iterable[Access | Kernel | Leftover]] = {
-            "Gathers and scatters": self.accesses,
-            "Regions that run as our code": self.regions,
-            "Left to XLA": self.left,
-        }
-        text = []
-        for title, items in sections.items():
-            lines = [f"  {line}" for item in items for line in item.lines()]
-            text += [f"{title}:", *lines] if lines else [f"{title}: none"]
-        return "\n".join(text)
-
-    __repr__ = __str__
-
-
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Say what Stridewise makes of `fn` on such arguments, without running it. Print the result.
+    """Say what Stridewise makes of `fn` on such arguments, without running it.
 
-    A function made by `sw.jit` keeps its static arguments and its options.
+    Print the result for an overview, or its `details()` for everything. A function made by
+    `sw.jit` keeps its static arguments and its options.
     """
     # These bring in JAX, which explaining a file does not need.
-    from stridewise.xla.jit import recipe_of, unmarked_jit
+    from stridewise.xla.jit import dynamic_arguments, recipe_of, unmarked_jit
     from stridewise.xla.lowering import suspended
     from stridewise.xla.platforms import gpu_architecture, on_platforms
 
@@ -122,39 +50,126 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     elif options.target == "cuda":
         options = dataclasses.replace(options, arch=gpu_architecture() or options.arch)
     with suspended():
-        text = unmarked_jit(function, **static).lower(*args, **kwargs).as_text(debug_info=True)
-    return explain_module(text, getattr(function, "__name__", "function"), "main", options)
+        lowered = unmarked_jit(function, keep_unused=True, **static).lower(*args, **kwargs)
+    text, given = (
+        lowered.as_text(debug_info=True),
+        dynamic_arguments(function, static, args, kwargs),
+    )
+    return explain_module(text, _definition(function), "main", options, given)
+
+
+def _definition(function: Callable[..., Any]) -> str:
+    """Stands for the line of an op that has none."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    name = getattr(function, "__name__", "function")
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else name
 
 
 def explain_module(
-    source: str | bytes, file: str, name: str | None = None, options: Options = Options()
+    source: str | bytes,
+    file: str,
+    name: str | None = None,
+    options: Options = Options(),
+    arguments: Sequence[Any] = (),
 ) -> Explanation:
-    """Of the named function, or of all public ones."""
+    """Of the named function, or of all public ones. `arguments` are only looked at for advice."""
     module = frontend.parse_module(source, file)
     callees = frontend.functions(module)
     public = [function for function in callees.values() if frontend.is_public(function)]
     chosen = [frontend.function_named(module, name, file)] if name or not public else public
-    result = Explanation([], [], [])
+    result = Explanation([], [], [], [], [])
     with exclusive(), module.context, ir.Location.unknown():
         for function in chosen:
             program, found = splice.partition(
                 function, callees, file, everything=not options.fallback
             )
-            result.accesses.extend(map(_access, decide(program.function)))
-            target, left = gpu.TARGET if options.is_gpu else cpu.host_target(), [*found.left]
+            survey = _Survey(program.function, options, result)
+            for left in found.left:
+                survey.add_op(left)
             for region in found.regions:
-                candidate = Candidate(region.function, target, cpu.NO_ALIASES)
-                if options.fallback and (reason := candidate.reason_to_decline(region)):
-                    left.append(Left(region.ops[0], reason))
-                else:
-                    result.regions.append(_kernel(region, candidate.plan, options))
-            result.left.extend(
-                Leftover(x.op.origin.place, x.op.origin.name, x.reason) for x in left
-            )
+                survey.add_region(region)
+            survey.finish(arguments, frontend.Origin(function, (), file).place)
     return result
 
 
-def _access(decision: Decision) -> Access:
+class _Survey:
+    """Adds to an explanation what becomes of one function."""
+
+    def __init__(self, function: Block, options: Options, result: Explanation) -> None:
+        self.function, self.options, self.result = function, options, result
+        self.target = gpu.TARGET if options.is_gpu else cpu.host_target()
+        self.times = dict(estimates.frequencies(function))
+        # For the origin of each op that our code runs, the seconds of the groups that hold it.
+        self.ours: dict[Any, float] = {}
+        self.seconds = 0.0  # of all our code
+
+    def add_op(self, left: Left) -> None:
+        op, times = left.op, self.times[left.op]
+        if op.regions and splice.may_enter(op):  # what takes its time is listed apart
+            self._leave(op, left.reason, "", 0)
+        else:
+            name = op.origin.name.removeprefix("stablehlo.").removeprefix("custom_call @")
+            what = "callback" if estimates.is_callback(name) else name
+            self._leave(op, left.reason, what, times * estimates.in_xla(op, self.target))
+
+    def add_region(self, region: Region) -> None:
+        candidate = Candidate(region.function, self.target, cpu.NO_ALIASES)
+        times = self.times[region.block]
+        if self.options.fallback and (reason := candidate.reason_to_decline(region)):
+            ((line, _),) = places.work_by_line(region.ops).most_common(1)
+            first = next(op for op in region.ops if op.origin.place == line)
+            seconds = times * xla_seconds(region.function, self.target)
+            self._leave(first, reason, "declined region", seconds)
+            return
+        steps = estimates.of_steps(candidate.plan, self.target)
+        seconds = times * sum(estimate.seconds for estimate in steps.values())
+        self.seconds += seconds
+        self.result.regions.append(_kernel(region, candidate.plan, self.options, seconds))
+        self.result.advice.extend(advice.on_steps(steps, times))
+        self.ours |= {op.origin: 0 for op in region.function.walk() if op.origin not in self.ours}
+        for step, estimate in steps.items():
+            for origin in {op.origin for op in estimate.ops} & self.ours.keys():
+                self.ours[origin] += times * estimate.seconds
+            if estimate.seconds:
+                line, *others = estimates.lines_of([estimate]) or [splice.place_of(region)]
+                what = estimates.described(step)
+                what = what if isinstance(step, Group) else f"copies for a {what}"
+                what = f"{what} {places.fused_with(line, others)}".rstrip()
+                self.result.costs.append(Cost(line, True, what, times * estimate.seconds))
+
+    def _leave(self, op: Op, reason: str, what: str, seconds: float) -> None:
+        left = Leftover(op.origin.place, op.origin.name, reason, seconds)
+        self.result.left.append(left)
+        self.result.costs.extend([Cost(left.place, False, what, seconds)] if what else [])
+        self.result.advice.extend(advice.on_leftover(left, self.times[op] > 1))
+
+    def finish(self, arguments: Sequence[Any], place: str) -> None:
+        # Tokens for effects come before a function's own arguments.
+        given = dict(zip(reversed(self.function.arguments), reversed(arguments), strict=False))
+        for decision in decide(self.function):
+            op = decision.op
+            seconds = self.times[op] * estimates.in_xla(op, self.target)
+            access = _access(decision, op.origin in self.ours, seconds)
+            if decision.data in given and _has_formula(given[decision.data], decision.data):
+                access = dataclasses.replace(access, advice=advice.PATTERN)
+            self.result.accesses.append(access)
+            self.result.advice.extend(advice.on_access(access, self.ours.get(op.origin, seconds)))
+        self.result.advice.extend(
+            advice.on_function(self.function, place, self.seconds, self.target)
+        )
+
+
+def _has_formula(argument: Any, parameter: Value | None) -> bool:
+    if not (parameter and is_integral(parameter.dtype)):
+        return False
+    try:
+        table = np.asarray(argument)
+    except (RuntimeError, TypeError):  # a tracer, or an array of other processes too
+        return False
+    return table.shape == parameter.shape and ix.fit(table) is not None
+
+
+def _access(decision: Decision, is_ours: bool, seconds: float) -> Access:
     op, new = decision.op, decision.replacement
     index = _renamed(decision.index)
     named = (atom for atom in ix.atoms_in(index) if isinstance(atom, ix.Var | ix.Lookup))
@@ -167,6 +182,8 @@ def _access(decision: Decision) -> Access:
         dict(Counter(x.kind.name for x in new.ops if x.kind not in _NOT_NEWS)) if new else None,
         decision.reason,
         decision.advice,
+        is_ours,
+        seconds,
     )
 
 
@@ -190,30 +207,21 @@ def _renamed(index: ix.Index) -> list[ix.Expr]:
     return [ix.rewrite(x, rename) for x in index]
 
 
-def _kernel(region: Region, plan: Plan, options: Options) -> Kernel:
+def _kernel(region: Region, plan: Plan, options: Options, seconds: float) -> Kernel:
     members, decisions = list(region.function.walk()), []
     if options.is_gpu:
         kernels = enumerate(
             gpu.compile_plan(region.function, plan, options, cpu.NO_ALIASES).decisions.values()
         )
         decisions = [f"kernel {number}: {line}" for number, lines in kernels for line in lines]
-    nests = sum(len(group.nests) for group in plan.groups())
+    # JAX shares constants, and gives them the line of any user, or of the function's caller.
+    computing = [op for op in members if op.kind is not ops.constant] or members
     return Kernel(
-        _source_lines(members),
+        places.spans(line for line, _ in places.work_by_line(computing).most_common()),
         len(members),
-        nests,
+        sum(len(group.nests) for group in plan.groups()),
         summary.bytes_moved(plan),
         list(summary.outline(plan)),
         decisions,
+        seconds,
     )
-
-
-def _source_lines(members: Iterable[Op]) -> list[str]:
-    """For each file, its first and last line."""
-    lines = defaultdict(list)
-    for op in members:
-        file, _, line = op.origin.place.rpartition(":")
-        if line.isdigit():
-            lines[file].append(int(line))
-    spans = ((file, min(found), max(found)) for file, found in lines.items())
-    return [f"{file}:{a}" if a == b else f"{file}:{a}-{b}" for file, a, b in spans]

@@ -19,7 +19,7 @@ from stridewise.schedule import load as loads
 from stridewise.schedule.data import GroupSchedule
 from stridewise.schedule.gpu.cost import kernel_events
 from stridewise.schedule.load import Load
-from stridewise.schedule.plan import Branch, Group, Loop, Plan, tile_counts
+from stridewise.schedule.plan import Branch, Group, Loop, Plan, Step, tile_counts
 from stridewise.schedule.streams import SHORTEST_LONE_ROW
 from stridewise.schedule.work import Work, measure
 from stridewise.stages.blocks import Site
@@ -123,16 +123,19 @@ class CostModel:
 
     def events(self, function: Plan) -> Iterator[tuple[float, Events]]:
         """Those of each group and each copy, with how often it runs."""
+        return ((times, events) for times, _, events in self.events_by_step(function))
+
+    def events_by_step(self, function: Plan) -> Iterator[tuple[float, Step, Events]]:
         for times, plan in self.frequencies(function):
             around = self.surroundings_of(plan)
             for step in plan.steps:
-                yield from ((times, self._copy(x.nbytes, around)) for x in plan.copies(step))
+                yield from ((times, step, self._copy(x.nbytes, around)) for x in plan.copies(step))
                 if isinstance(step, Group):
-                    yield times, self._group(step, around)
+                    yield times, step, self._group(step, around)
                 elif isinstance(step, Routine) and step.kind is ops.transpose:
-                    yield times, self._transpose(step.writes[0])
+                    yield times, step, self._transpose(step.writes[0])
                 elif isinstance(step, Loop) and step.control.is_parallel:
-                    yield times, self._tasks(step, around)
+                    yield times, step, self._tasks(step, around)
 
     def code(self, group: Group, *, specialize: bool = True) -> int:
         """Roughly the operations in a group's code. Rows with edges have it several times."""

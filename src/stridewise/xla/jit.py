@@ -7,10 +7,11 @@ any of them. What the caller gets is a real `jax.jit`, and no code of ours runs 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -92,6 +93,20 @@ _remembered_call = functools.lru_cache(maxsize=1024)(_marked_call)
 def unmarked_jit(fun: Callable[..., Any], **static: Any) -> Any:
     """A plain jit that shares nothing compiled with any other. Lower it while `suspended`."""
     return internals.plain_jit(functools.partial(fun), **static)
+
+
+def dynamic_arguments(
+    fun: Callable[..., Any], static: Mapping[str, Any], args: Any, kwargs: Any
+) -> list[Any]:
+    """The leaves of a call's arguments that are not static, in order. `fun` is not called."""
+    is_traced: list[bool] = []
+
+    @functools.wraps(fun, updated=())
+    def look(*args: Any, **kwargs: Any) -> None:
+        is_traced.extend(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs)))
+
+    internals.plain_jit(look, **static).trace(*args, **kwargs)
+    return [*itertools.compress(jax.tree.leaves((args, kwargs)), is_traced)]
 
 
 def recipe_of(fun: Callable[..., Any]) -> Recipe:

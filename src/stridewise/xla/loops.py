@@ -39,7 +39,7 @@ class Swaps:
     def apply(self) -> None:
         """Edit the source's loops, inner ones first, once their regions have become calls."""
         for loop in reversed(self._loops):
-            source, found, trips = loop.origin.op, counter(loop), _trips(loop)
+            source, found, trips = loop.origin.op, counter(loop), constant_trips(loop)
             with source.location:
                 if trips is not None:
                     _double_constant(source, trips)
@@ -52,7 +52,7 @@ class Swaps:
 def _aliased(loop: Op, regions: Sequence[Region]) -> dict[Value, Value | None]:
     """Where two trips call for other aliases than one trip does."""
     test, body = loop.regions
-    trips = _trips(loop)
+    trips = constant_trips(loop)
     if not all(op.pure for op in test.ops) or (trips is not None and trips < 2):
         return {}
     if not counter(loop) and any(map(is_small_update, body.walk())):
@@ -105,7 +105,7 @@ def _is_update_of(new: Value, old: Value) -> bool:
     return False
 
 
-def _trips(loop: Op) -> int | None:
+def constant_trips(loop: Op) -> int | None:
     """How many trips it makes, if that is a constant."""
     if not (found := counter(loop)):
         return None

@@ -44,13 +44,13 @@ def partition(
     return program, Partition(
         program.function,
         lambda op: op.origin.outermost,
-        _may_enter,
+        may_enter,
         everything=everything,
         local=local,
     )
 
 
-def _may_enter(op: Op) -> bool:
+def may_enter(op: Op) -> bool:
     """Loops and branches, and a `shard_map` in which each device has its arrays to itself."""
     if op.kind is not ops.opaque:
         return op.kind in (ops.while_, ops.case) and not op.origin.calls
@@ -59,9 +59,13 @@ def _may_enter(op: Op) -> bool:
     return op["name"] in ("stablehlo.while", "stablehlo.case")
 
 
+def place_of(region: Region) -> str:
+    return str(region.function.ops[-1].origin.place)
+
+
 def _refuse_leftovers(program: frontend.Program, found: Partition, local: bool) -> None:
     def is_ours(op: Op) -> bool:
-        return bool(op.origin.name.endswith("@stridewise") or (op.regions and _may_enter(op)))
+        return bool(op.origin.name.endswith("@stridewise") or (op.regions and may_enter(op)))
 
     left = [(left.op, left.reason) for left in found.left if not is_ours(left.op)]
     if not local:
@@ -106,7 +110,7 @@ def compile_function(
             swaps = Swaps(program.function, found.regions)
             for region in found.regions:
                 writer = None
-                with guarded(region.function.ops[-1].origin.place):
+                with guarded(place_of(region)):
                     writer = _compiled(region, _aliases(region, aliased | swaps.aliased), options)
                 if writer:
                     _replace(region, writer, program, handles)

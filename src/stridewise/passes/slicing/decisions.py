@@ -44,11 +44,12 @@ class Decision:
     replacement: Block | None = None
     reason: str = ""
     advice: str = ""
+    data: Value | None = None  # the argument that its indices are, if they are one
 
 
 class _StaysError(Exception):
-    def __init__(self, reason: str, advice: str = "") -> None:
-        self.reason, self.advice = reason, advice
+    def __init__(self, reason: str, advice: str = "", data: Value | None = None) -> None:
+        self.reason, self.advice, self.data = reason, advice, data
 
 
 def is_indexer(op: Op) -> bool:
@@ -94,7 +95,7 @@ def _decide(op: Op, recovery: Recovery) -> Decision:
         if sum(new.kind is not ops.constant for new in replacement.ops) > MOST_OPS:
             raise NoLoweringError
     except _StaysError as stays:
-        return Decision(op, index, domain, None, stays.reason, stays.advice)
+        return Decision(op, index, domain, None, stays.reason, stays.advice, stays.data)
     except CollisionError:
         reason = "its updates could not be told apart: several may land on one element"
         return Decision(
@@ -132,22 +133,32 @@ def _checked(index: Index) -> Index:
         ):
             source = data[0]
         if source.op is None:
-            raise _StaysError(
-                "its indices are data, known only at run time",
-                "if they follow a pattern, compute them from `arange` inside the function",
-            )
+            raise _StaysError("its indices are data, known only at run time", data=source)
         if source.op.kind is ops.constant:
-            raise _StaysError(
-                "its indices are a table that is not affine, periodic or piecewise",
-                "compute them from `arange`, if they follow a pattern",
-            )
-        name = unknown.detail.op.kind.name if unknown.detail.op else "an argument"
+            raise _StaysError("its indices are a table that is not affine, periodic or piecewise")
+        if not _is_formula(unknown.detail):
+            raise _StaysError("its indices are computed from data")
         raise _StaysError(
-            f"its indices come from `{name}` on data, or on terms that are not linear",
-            "build them from `arange` and scalars, by adding, comparing, "
-            "and multiplying or dividing by constants",
+            f"its indices come from `{unknown.detail.op.kind.name}` on terms that are not linear",
+            "multiply and divide indices only by constants, such as static arguments",
         )
     return index
+
+
+def _is_formula(value: Value) -> bool:
+    """Whether it is made of iotas and scalars alone, by elementwise ops and views."""
+    found = [value]
+    for each in found:
+        if not _is_plain(each):
+            op = each.op
+            if (
+                not op
+                or not (op.kind.elementwise or op.kind.sources)
+                or len(found) > LONGEST_SEARCH
+            ):
+                return False
+            found += op.operands
+    return True
 
 
 def _is_plain(value: Value) -> bool:

@@ -1,0 +1,109 @@
+"""What the cost models expect of each step of a plan, and of each op that XLA runs."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from stridewise.ir import Block, Op, Tile, ops
+from stridewise.report import places
+from stridewise.schedule.cost import UNKNOWN_TRIPS, CostModel, time_of
+from stridewise.schedule.plan import Branch, Group, Loop, Plan, Step
+from stridewise.schedule.xla_cost import xla_seconds
+from stridewise.target import Target
+from stridewise.xla.loops import constant_trips
+
+CALLBACK = 50e-6  # seconds for XLA to call Python
+
+
+@dataclass
+class Estimate:
+    """Of one step over the whole function, without the steps inside it."""
+
+    times: float = 0  # that it runs
+    seconds: float = 0
+    ops: list[Op] = field(default_factory=list)
+
+
+def of_steps(function: Plan, target: Target) -> dict[Step, Estimate]:
+    model, found = CostModel(target), dict[Step, Estimate]()
+    for times, plan in model.frequencies(function):
+        for step in plan.steps:
+            own = [step.control.op] if isinstance(step, Loop | Branch) else []
+            found[step] = Estimate(times, ops=own)
+        for group, members in places.ops_by_group(plan):
+            found[group].ops = members
+    for times, step, events in model.events_by_step(function):
+        found[step].seconds += times * time_of(events, target.rates).seconds
+    return found
+
+
+def within(step: Step) -> Iterator[Step]:
+    """A step, and all inside it."""
+    yield step
+    for plan in step.plans if isinstance(step, Loop | Branch) else ():
+        for inner in plan.steps:
+            yield from within(inner)
+
+
+def described(step: Step) -> str:
+    if isinstance(step, Group):
+        extents = " x ".join(str(extent) for extent in step.extents if extent > 1)
+        if any(stage.is_update for stage in step.stages):
+            return f"update of {extents or 1}"
+        kind = "reduction to" if any(stage.is_reduction for stage in step.stages) else "pass over"
+        return f"{kind} {extents or 1}"
+    if isinstance(step, Loop) and step.control.is_parallel:
+        return f"batch of {step.count} tiles"
+    if isinstance(step, Loop):
+        return f"loop of {step.count} trips" if isinstance(step.count, int) else "loop"
+    return "branch" if isinstance(step, Branch) else step.kind.name
+
+
+def lines_of(estimates: list[Estimate]) -> list[str]:
+    """The source lines of some steps, with those first that should take the most time."""
+    seconds: Counter[str] = Counter()
+    for estimate in estimates:
+        work = places.work_by_line(estimate.ops)
+        seconds.update({line: estimate.seconds * n / work.total() for line, n in work.items()})
+    return [line for line, _ in seconds.most_common()]
+
+
+def frequencies(block: Block, times: float = 1) -> Iterator[tuple[Block | Op, float]]:
+    """How often a block runs, and each op and block within it, if XLA runs all its loops."""
+    yield block, times
+    for op in block.ops:
+        yield op, times
+        each = 1.0
+        if op.origin.name == "stablehlo.while":
+            trips = constant_trips(op)
+            each = UNKNOWN_TRIPS if trips is None else trips
+        elif op.origin.name in ("stablehlo.case", "stablehlo.if"):
+            each = 1 / len(op.regions)
+        for region in op.regions:
+            yield from frequencies(region, times * each)
+
+
+def is_callback(name: str) -> bool:
+    return "python_cpu_callback" in name or "python_gpu_callback" in name
+
+
+def in_xla(op: Op, target: Target) -> float:
+    """Seconds for one op that stays with XLA. That of a library's routine is only a guess."""
+    values = [*op.operands, *op.results]
+    tiles = [value.type for value in values if isinstance(value.type, Tile)]
+    if is_callback(op.origin.name):
+        return CALLBACK
+    if len(tiles) == len(values) and all(x.kind is not ops.opaque for x in Block([], [op]).walk()):
+        return xla_seconds(Block([*dict.fromkeys(op.inputs())], [op], [*op.results]), target)
+    if not tiles:
+        return 0
+    rates, largest = target.xla_rates, max(tiles, key=lambda tile: tile.size)
+    nanoseconds = rates.call + rates.memory_byte * sum(tile.nbytes for tile in tiles)
+    if op.origin.name == "stablehlo.fft":
+        nanoseconds += 2 * rates.arithmetic * largest.size * math.log2(1 + largest.size)
+    elif "@lapack_" in op.origin.name:
+        nanoseconds += 4 * rates.arithmetic * largest.size * min(largest.shape[-2:], default=1)
+    return 1e-9 * nanoseconds
