@@ -16,7 +16,6 @@ import sys
 from stridewise.errors import Error
 from stridewise.ir import F32, I32, I64, Buffer, Builder, Tile, ops
 from stridewise.ir.ops import WARP, Kernel
-from stridewise.lower.gpu.teams import butterfly
 from stridewise.pipeline import gpu
 from stridewise.pipeline.broadcast_choice import pays, place_broadcasts
 from stridewise.pipeline.options import Options
@@ -85,7 +84,8 @@ class Thread:
 
     def warp_sum(self, x):
         for distance in 16, 8, 4, 2, 1:
-            x += Number(self.b, butterfly(self.b, x.value, distance))
+            bits = self.b(ops.butterfly, self.b.bitcast(x.value, I32), distance=distance)
+            x += Number(self.b, self.b.bitcast(bits, F32))
         return x
 
 

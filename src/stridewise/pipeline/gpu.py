@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from stridewise.ir import Block, Op, ops, rewrite
+from stridewise.ir import Block, Op, ops
 from stridewise.ir.ops import Kernel
 from stridewise.lower.gpu.host import host_program
-from stridewise.lower.gpu.tiles.thread import THREAD_RULES
 from stridewise.passes.legalize.complex_numbers import is_complex, with_complex_boundary
 from stridewise.pipeline import cpu
 from stridewise.pipeline.broadcast_choice import place_broadcasts
@@ -46,7 +45,6 @@ def compile_plan(
 
     def finish(kernel: Kernel) -> Kernel:
         kernel = trace_kernel(trace, "threads", kernel)
-        kernel = trace_kernel(trace, "expand", expanded(kernel))
         kernel, decisions = place_broadcasts(kernel, options, TARGET)
         program.decisions[kernel := trace_kernel(trace, "broadcast", kernel)] = decisions
         return kernel
@@ -55,8 +53,3 @@ def compile_plan(
     if any(map(is_complex, (*function.arguments, *function.results))):
         program.host = with_complex_boundary(program.host, function)
     return program
-
-
-def expanded(kernel: Kernel) -> Kernel:
-    function = rewrite(kernel.function, THREAD_RULES)
-    return Kernel(function, kernel.grid, kernel.block)

@@ -52,6 +52,10 @@ class Group:
         return [stage for nest in self.nests for stage in nest.stages]
 
     @functools.cached_property
+    def stored(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage.store]
+
+    @functools.cached_property
     def looked_up(self) -> set[Source]:
         """The sources that are read as indices."""
         return {a.source for stage in self.stages for a in stage.accesses if a.is_lookup}

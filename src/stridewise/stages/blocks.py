@@ -123,7 +123,7 @@ class Stager:
         stages = shape_stages([*made], self.target)
         if graph.layout.merge > 1:
             stages = merge_last_axes(stages, graph.layout.merge)
-        if not (self.in_a_block or self.target.gpu):
+        if not self.in_a_block:
             propagate_bounds(stages)
         nodes: list[Node] = [*stages, *(x for x in graph.effects if not isinstance(x, Stage))]
         unchanged = _unchanged(source, nodes) if source.site.counter else []

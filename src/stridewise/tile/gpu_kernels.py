@@ -17,7 +17,7 @@ from stridewise.index import Shape
 from stridewise.ir import I32, INDEX, Block, Builder, NDArray, Value, ops
 from stridewise.ir.ops import Kernel
 from stridewise.lower.cpu.grid_call import Address
-from stridewise.lower.gpu.tiles.layouts import log2
+from stridewise.lower.gpu.block.layouts import log2
 from stridewise.lower.gpu.tiles.prepare import alignments
 from stridewise.passes.accesses import Effects
 from stridewise.passes.uniformity import MOST_BLOCKS

@@ -25,7 +25,8 @@ def ptx_call(launch: Op) -> dict[str, str | int]:
     kernel, pointers = launch["kernel"], len(launch.operands) + launch["written"]
     if pointers > MOST_POINTERS:
         raise UnsupportedError(f"a kernel takes {MOST_POINTERS} arrays at most, not {pointers}")
-    fields: dict[str, str | int] = {"name": cuda.ENTRY, "kernel_type": "ptx", "shared_mem_bytes": 0}
+    fields: dict[str, str | int] = {"name": cuda.ENTRY, "kernel_type": "ptx"}
+    fields["shared_mem_bytes"] = kernel.shared_bytes
     for name, extents in ("grid", kernel.grid), ("block", kernel.block):
         fields |= {f"{name}_{axis}": extent for axis, extent in zip("xyz", extents, strict=True)}
     return fields | {"kernel_data": ptx.to_ptx(kernel, launch["written"])}

@@ -12,7 +12,8 @@ from typing import Any
 
 from stridewise.ir import BOOL, I32, INDEX, Block, Builder, Tile, Value, ops
 from stridewise.ir.ops import Kernel
-from stridewise.lower.gpu.threads import make_kernel, operands_of
+from stridewise.lower.gpu.frame import Operands, counters_in
+from stridewise.lower.gpu.threads import plain_kernel
 from stridewise.schedule.gpu.points import may_overwrite
 from stridewise.schedule.plan import Branch, Group, Loop, Plan
 from stridewise.stages.blocks import Aliases
@@ -34,6 +35,24 @@ def host_program(
         if isinstance(last, Group) and may_overwrite(last, old, new):
             host.overwritten[last][old] = new
     return b.finish(host.plan(plan, {}, b.block.arguments))
+
+
+def operands_of(group: Group, overwritten: Mapping[Array, Array]) -> Operands:
+    """`overwritten` gives, for some arrays that it reads, the result that takes their memory."""
+    stores = [stage.store for stage in group.stages if stage.store]
+    bases = {store.array: store.base for store in stores if store.base}
+    bases |= {new: old for old, new in overwritten.items()}
+    writes = [array for array in dict.fromkeys(group.writes) if array not in bases.values()]
+    homes, starts = {}, []
+    for array in writes:
+        start = array
+        while start in bases:
+            homes[start := bases[start]] = array
+        starts.append(start)
+    sources = dict.fromkeys(a.source for stage in group.stages for a in stage.accesses)
+    reads = [x for x in sources if isinstance(x, Array) and not x.data and x not in overwritten]
+    homes = {old: new for old, new in homes.items() if old not in reads and not old.data}
+    return Operands(counters_in(group.stages), reads, writes, homes, starts)
 
 
 class _Host:
@@ -69,7 +88,7 @@ class _Host:
     def _launch(self, group: Group, scope: Scope) -> dict[Array, Value]:
         counters, reads, writes, _, starts = taken = operands_of(group, self.overwritten[group])
         if group not in self.kernels:
-            self.kernels[group] = self.finish(make_kernel(group, self.target, taken))
+            self.kernels[group] = self.finish(plain_kernel(group, self.target, taken))
         arrays = (self._value(array, scope) for array in (*reads, *starts))
         operands = (*(scope[name] for name in counters), *arrays)
         results = self.b.emit(

@@ -16,13 +16,19 @@ from stridewise.index import Expr, Index, Shape
 from stridewise.ir import replaced
 from stridewise.ir.ops import WARP
 from stridewise.schedule.data import GroupSchedule
-from stridewise.schedule.gpu.points import middle, place_of, store_at, team_of, terms_at
+from stridewise.schedule.gpu.points import (
+    VECTOR_BYTES,
+    middle,
+    place_of,
+    store_at,
+    team_of,
+    terms_at,
+)
 from stridewise.schedule.plan import Group
 from stridewise.stages import terms
 from stridewise.stages.terms import Apply, Array, Const, Read
 from stridewise.target import Target
 
-VECTOR_BYTES = 16
 LIGHT = 80  # operations, up to which a thread takes four points
 MEDIUM = 200  # operations, up to which a thread takes two points
 MOST_STORES = 8  # of a thread with several points; that many saturate memory already

@@ -15,10 +15,12 @@ from stridewise.ir import ops
 from stridewise.ir.ops import WARP
 from stridewise.schedule.plan import Group
 from stridewise.stages import terms
+from stridewise.stages.bounds import positions_in
 from stridewise.stages.stage import Stage
 from stridewise.stages.terms import Array, Reduction, Source, Term
 
 BLOCK = 128  # threads
+VECTOR_BYTES = 16
 
 Element: TypeAlias = tuple[Stage, Index]
 
@@ -67,9 +69,23 @@ def needed(wanted: Iterable[Element], stages: Collection[Source]) -> dict[Elemen
 
 
 def terms_at(group: Group, points: Iterable[Index]) -> list[Term]:
-    stored = [stage for stage in group.stages if stage.store]
-    wanted = ((stage, place_of(group, stage, point)) for point in points for stage in stored)
-    return [*needed(wanted, set(group.stages)).values()]
+    return [*elements_at(group, points).values()]
+
+
+def elements_at(group: Group, points: Iterable[Index]) -> dict[Element, Term]:
+    wanted = ((s, place_of(group, s, point)) for point in points for s in group.stored)
+    return needed(wanted, set(group.stages))
+
+
+def is_wanted(group: Group, point: Index) -> ix.Expr:
+    """False only where moving bounds say that nothing is read of what a point would store."""
+    own = {ix.axis_name(axis) for axis in range(len(point))}
+
+    def holds(stage: Stage) -> ix.Expr:
+        bounds = (x for x in stage.bounds if own.issuperset(positions_in(x)))
+        return ix.all_of(map(ix.nonnegative, ix.compose(bounds, place_of(group, stage, point))))
+
+    return ix.any_of(map(holds, group.stored))
 
 
 def may_overwrite(group: Group, old: Array, new: Array) -> bool:

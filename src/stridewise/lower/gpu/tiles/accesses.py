@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from stridewise.ir import I32, I64, Value, constant_of, ops, unsigned
+from stridewise.lower.gpu.block.layouts import Held, Layout, subsets
+from stridewise.lower.gpu.block.thread import Thread, split_constant
 from stridewise.lower.gpu.tiles.contiguity import GlobalAccess
-from stridewise.lower.gpu.tiles.layouts import Held, Layout, subsets
-from stridewise.lower.gpu.tiles.thread import Thread, split_constant
 
 LARGEST_OFFSET = 1 << 22  # that fits in an instruction as an immediate
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from stridewise import index as ix
 from stridewise.index import Expr
 from stridewise.ir import Block, Op, Value, constant_of, limits, ops
-from stridewise.lower.gpu.tiles.layouts import axis_mask, bits, log2
+from stridewise.lower.gpu.block.layouts import axis_mask, bits, log2
 from stridewise.passes.recovery import LARGEST_EXPRESSION, Recovery
 from stridewise.passes.transfer import wrap
 

@@ -14,20 +14,19 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from stridewise.index import row_major
-from stridewise.ir import I32, INDEX, Block, Op, OpKind, Value, ops, remove_dead
+from stridewise.ir import I32, INDEX, Block, Op, OpKind, Value, ops
 from stridewise.ir.ops import Kernel
-from stridewise.lower.gpu.tiles import barriers
+from stridewise.lower.gpu.block.banks import Staged, arrange
+from stridewise.lower.gpu.block.barriers import Scratch, TileAccess
+from stridewise.lower.gpu.block.collectives import Collective, unzipped
+from stridewise.lower.gpu.block.conversions import convert_layout, stage
+from stridewise.lower.gpu.block.layouts import BitMap, Held, Layout, axis_mask, union
+from stridewise.lower.gpu.block.thread import Thread
 from stridewise.lower.gpu.tiles.accesses import Place, places
-from stridewise.lower.gpu.tiles.banks import Staged, arrange
-from stridewise.lower.gpu.tiles.barriers import Scratch, TileAccess
-from stridewise.lower.gpu.tiles.collectives import Collective, unzipped
 from stridewise.lower.gpu.tiles.contiguity import ACCESSES, GlobalAccess
-from stridewise.lower.gpu.tiles.conversions import convert_layout, stage
-from stridewise.lower.gpu.tiles.layouts import BitMap, Held, Layout, axis_mask, union
 from stridewise.lower.gpu.tiles.pipelining import Ring, fill_slot, read_slot
 from stridewise.lower.gpu.tiles.placement import Placement, reduction
 from stridewise.lower.gpu.tiles.prepare import window_start
-from stridewise.lower.gpu.tiles.thread import Thread
 from stridewise.passes.accesses import Effects
 from stridewise.passes.uniformity import MOST_BLOCKS
 
@@ -37,12 +36,8 @@ _Wanted: TypeAlias = tuple[Value, Layout]
 def lower_block(function: Block, threads: int, checks: Sequence[str]) -> Kernel:
     """With checks, a last argument is the address of an i32 that gets a failed one's number."""
     lowering = _Lowering(function, threads, checks)
-    result = lowering.b.block
-    lowering.block(function, function.arguments, result.arguments)
-    remove_dead(result)
-    barriers.allocate(result)
-    barriers.place_barriers(result)
-    return Kernel(result, MOST_BLOCKS, (threads, 1, 1))
+    lowering.block(function, function.arguments, lowering.b.block.arguments)
+    return lowering.b.kernel(MOST_BLOCKS)
 
 
 class _Lowering:

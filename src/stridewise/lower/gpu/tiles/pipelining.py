@@ -23,7 +23,7 @@ from stridewise.ir import (
     ops,
     remove_dead,
 )
-from stridewise.lower.gpu.tiles.banks import BANK
+from stridewise.lower.gpu.block.banks import BANK
 from stridewise.lower.gpu.tiles.contiguity import Contiguity, GlobalAccess, Run
 from stridewise.lower.gpu.tiles.products import uses_tensor_cores
 from stridewise.passes.accesses import Effects

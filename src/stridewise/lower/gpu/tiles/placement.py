@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from stridewise.errors import UnsupportedError
 from stridewise.ir import Block, Op, Tile, Value, ops
+from stridewise.lower.gpu.block.layouts import LANE_BITS, BitMap, Layout, axis_mask, log2, union
 from stridewise.lower.gpu.tiles.contiguity import ACCESSES, Contiguity, Run
-from stridewise.lower.gpu.tiles.layouts import LANE_BITS, BitMap, Layout, axis_mask, log2, union
 from stridewise.lower.gpu.tiles.pipelining import path_to_product, users
 from stridewise.lower.gpu.tiles.products import Product, uses_tensor_cores
 

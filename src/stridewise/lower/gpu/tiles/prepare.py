@@ -24,7 +24,7 @@ from stridewise.ir import (
     ops,
     replaced,
 )
-from stridewise.lower.gpu.tiles.layouts import log2
+from stridewise.lower.gpu.block.layouts import log2
 from stridewise.lower.gpu.tiles.products import uses_tensor_cores
 from stridewise.passes.accesses import view_of
 

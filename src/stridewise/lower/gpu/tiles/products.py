@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stridewise.ir import BF16, F16, FLOATS, Op, ops
-from stridewise.lower.gpu.tiles.layouts import LANE_BITS, BitMap, Held, Layout, bits, log2, subsets
-from stridewise.lower.gpu.tiles.thread import Thread
+from stridewise.lower.gpu.block.layouts import LANE_BITS, BitMap, Held, Layout, bits, log2, subsets
+from stridewise.lower.gpu.block.thread import Thread
 
 ROWS, COLUMNS, DEPTH = 16, 8, 32  # of one instruction; the depth is in bytes
 RUN = 4  # columns that a thread of an FMA product has side by side, to read and write as vectors

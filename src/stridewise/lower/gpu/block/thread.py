@@ -8,6 +8,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from stridewise.index import Shape
 from stridewise.ir import (
     BF16,
     BOOL,
@@ -25,10 +26,12 @@ from stridewise.ir import (
     Value,
     constant_of,
     ops,
+    remove_dead,
     unsigned,
 )
-from stridewise.lower.gpu.tiles.barriers import TileAccess
-from stridewise.lower.gpu.tiles.layouts import Layout, bits, log2
+from stridewise.ir.ops import Kernel
+from stridewise.lower.gpu.block.barriers import TileAccess, allocate, place_barriers
+from stridewise.lower.gpu.block.layouts import Layout, bits, log2
 from stridewise.passes.canonicalize import CANONICALIZE
 from stridewise.passes.elementary import BY_LIBRARY, ELEMENTARY
 from stridewise.passes.halves import halves
@@ -75,7 +78,7 @@ class Thread(Rewriter):
 
     def __init__(self, arguments: Iterable[Type], threads: int) -> None:
         super().__init__(THREAD_RULES, Block(list(map(Value, arguments))))
-        self.thread_bits = log2(threads)
+        self.threads, self.thread_bits = threads, log2(threads)
         self._scopes: dict[Block, Any] = {self.block: ChainMap()}
         self._known = self._scopes[self.block]
         self.number = self(ops.thread_id, axis=0)
@@ -95,6 +98,13 @@ class Thread(Rewriter):
         outer, self.block, self._known = self.block, block, self._scopes[block]
         yield
         self.block, self._known = outer, self._scopes[outer]
+
+    def kernel(self, grid: Shape) -> Kernel:
+        """The finished code, with its shared memory placed and its barriers in."""
+        remove_dead(self.block)
+        allocate(self.block)
+        place_barriers(self.block)
+        return Kernel(self.block, grid, (self.threads, 1, 1))
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
         """Like `remember`, for results that are not values of the IR."""

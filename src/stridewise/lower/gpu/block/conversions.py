@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stridewise.ir import Value, ops
-from stridewise.lower.gpu.tiles.banks import Staged, arrange
-from stridewise.lower.gpu.tiles.barriers import Scratch
-from stridewise.lower.gpu.tiles.layouts import LANE_BITS, Held, Layout, bits, subsets, union
-from stridewise.lower.gpu.tiles.thread import Thread
+from stridewise.lower.gpu.block.banks import Staged, arrange
+from stridewise.lower.gpu.block.barriers import Scratch
+from stridewise.lower.gpu.block.layouts import LANE_BITS, Held, Layout, bits, subsets, union
+from stridewise.lower.gpu.block.thread import Thread
 
 FEW_SHUFFLES = 8
 MOST_STAGED = 32 << 10  # bytes, beyond which a tile passes through shared memory in parts

@@ -22,6 +22,7 @@ class Scratch:
 
     size: int
     start: int = 0
+    lasting: bool = False  # whether it keeps its contents for as long as the kernel runs
 
     def overlaps(self, other: Scratch) -> bool:
         return self.start < other.start + other.size and other.start < self.start + self.size
@@ -76,6 +77,7 @@ def allocate(function: Block) -> None:
     for scratch, (first, last) in sorted(lives.items(), key=lambda pair: -pair[0].size):
         for other in sorted(placed, key=lambda other: other.start):
             apart = last < lives[other][0] or lives[other][1] < first
+            apart &= not (scratch.lasting or other.lasting)
             if scratch.overlaps(other) and (scratch.size <= NEVER_REUSED or not apart):
                 scratch.start = other.start + other.size + -other.size % ALIGNMENT
         placed.append(scratch)

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from stridewise.ir import DType, Value, ops
-from stridewise.lower.gpu.tiles.barriers import Scratch, TileAccess
-from stridewise.lower.gpu.tiles.layouts import (
+from stridewise.lower.gpu.block.barriers import Scratch, TileAccess
+from stridewise.lower.gpu.block.layouts import (
     LANE_BITS,
     BitMap,
     Held,
@@ -23,7 +23,7 @@ from stridewise.lower.gpu.tiles.layouts import (
     subsets,
     union,
 )
-from stridewise.lower.gpu.tiles.thread import Thread
+from stridewise.lower.gpu.block.thread import Thread
 
 BANK, ALL_BANKS = 4, 128  # bytes
 

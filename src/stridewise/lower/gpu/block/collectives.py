@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from stridewise.ir import Block, Value, ops
-from stridewise.lower.gpu.tiles.conversions import convert_layout
-from stridewise.lower.gpu.tiles.layouts import LANE_BITS, Held, Layout, bits, subsets, union
-from stridewise.lower.gpu.tiles.thread import Thread
+from stridewise.lower.gpu.block.conversions import convert_layout
+from stridewise.lower.gpu.block.layouts import LANE_BITS, Held, Layout, bits, subsets, union
+from stridewise.lower.gpu.block.thread import Thread
 from stridewise.passes.combiners import commutative_kind
 
 Elements: TypeAlias = Sequence[Value]  # one of each tile
@@ -149,6 +149,13 @@ class Collective:
             is_here = self.b.has(self._thread_bits(stretch), own)
             befores[first] = self._select(is_here, before, befores.get(first, before))
         return befores, larger
+
+
+def reduce_across_threads(b: Thread, combiner: Block, own: Elements, count: int) -> Elements:
+    """Combine one element from each of `count` threads, which are a warp or else the block."""
+    layout = Layout(tuple(bits(count - 1)), 0)
+    (result,) = Collective(b, combiner, {}, layout, unzipped({0: own})).reduce(count - 1).values()
+    return result
 
 
 def unzipped(registers: Registers) -> list[Held]:

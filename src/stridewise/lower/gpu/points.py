@@ -1,0 +1,136 @@
+"""What a thread, or a team of them, computes and stores at some points of a group."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+
+from stridewise import index as ix
+from stridewise.index import Expr, Index
+from stridewise.ir import F32, F64, DType, Value, ops
+from stridewise.lower.atomics import combine_atomically
+from stridewise.lower.gpu.frame import LANE, Evaluator, KernelFrame
+from stridewise.lower.gpu.teams import MOST_UNROLLED, reduce_together
+from stridewise.schedule.gpu.points import (
+    VECTOR_BYTES,
+    adds_atomically,
+    is_wanted,
+    place_of,
+    store_at,
+    team_of,
+    terms_at,
+)
+from stridewise.schedule.plan import Group
+from stridewise.stages import terms
+from stridewise.stages.stage import Stage
+from stridewise.stages.terms import Reduction, Term
+
+
+def has_atomic_add(dtype: DType) -> bool:
+    return dtype in (F32, F64) or (dtype.kind in "iu" and dtype.itemsize >= 4)
+
+
+class PointEmitter:
+    """Teams of `team` threads share each point. With `alone`, no other thread can race with it."""
+
+    def __init__(self, frame: KernelFrame, group: Group, team: int, *, alone: bool = False) -> None:
+        self.frame, self.b, self.group = frame, frame.builder, group
+        self.team, self.member, self.alone = team, ix.mod(frame.thread, team), alone
+        own = (stage for stage in group.stages if team == 1 or team_of(stage) == 1)
+        frame.order, frame.reduced = {stage: k for k, stage in enumerate(own)}, {}
+
+    def emit(
+        self,
+        points: Sequence[Index],
+        first: Expr = ix.ZERO,
+        width: int = 1,
+        known: Mapping[Term, Value] = {},
+    ) -> None:
+        """`first` and `width` place a vector. Points that a moving mask leaves out are skipped."""
+        self.frame.afresh(terms_at(self.group, points), first, width)
+        self.frame.evaluator.assume(known)
+        wanted = ix.any_of(is_wanted(self.group, point) for point in points)
+        lanes = (self.frame.evaluator.at_lane(wanted, lane) for lane in range(width))
+        with self.frame.when(ix.any_of(lanes)):
+            self._points(points)
+
+    def _points(self, points: Sequence[Index]) -> None:
+        """Emit all loads and arithmetic before any store, as a guarded store delays later loads."""
+        group, frame = self.group, self.frame
+        elements = [(s, p, place_of(group, s, p)) for p in points for s in group.stages]
+        made: dict[Hashable, Sequence[Value]] = {}  # the two reductions of an argmax are one loop
+        for stage, _, place in (element for element in elements if element[0] not in frame.order):
+            if isinstance(reduction := terms.at(stage.body, place), Reduction):
+                if (key := (reduction.children, reduction.count)) not in made:
+                    made[key] = reduce_together(frame, reduction, self.member)
+                frame.reduced[stage] = made[key][reduction.which]
+        elements = [element for element in elements if element[0] in group.stored]
+        for stage, point, place in elements:
+            if len(place) == len(point):
+                self._prepare(stage, place)
+        for stage, point, place in elements:
+            if len(place) == len(point):
+                self._store(stage, point, place, ix.less(self.member, 1))
+            else:
+                self._store_row(stage, point, place)
+
+    def _prepare(self, stage: Stage, place: Index) -> None:
+        """Emit a stage's value. For an update, only its inputs: the rest needs the guard."""
+        if not stage.is_update:
+            self.frame.load(stage, place)
+            return
+        for access in stage.accesses:
+            if isinstance(access.source, Stage):
+                self.frame.load(access.source, ix.compose(access.index, place))
+
+    def _store_row(self, stage: Stage, point: Index, place: Index) -> None:
+        span = stage.spans[-1]
+        if len(span) > MOST_UNROLLED * self.team:
+            with self.frame.strided(self.member + span.start, span.stop, self.team) as column:
+                self._store(stage, point, (*place[:-1], column))
+            return
+        places = [(*place[:-1], self.member + start) for start in span[:: self.team]]
+        for each in places:
+            self.frame.load(stage, each)
+        for each in places:
+            self._store(stage, point, each)
+
+    def _store(self, stage: Stage, point: Index, place: Index, leads: Expr = ix.TRUE) -> None:
+        frame, evaluator = self.frame, self.frame.evaluator
+        guard, index = store_at(self.group, stage, point, place)
+        with frame.when(ix.all_of((evaluator.at_lane(guard), leads))):
+            if stage.is_update:
+                self._update(stage, terms.at(stage.body, place), index)
+            else:
+                self._write(stage, index, self.b.splat(frame.load(stage, place), evaluator.shape))
+
+    def _write(self, stage: Stage, index: Index, value: Value) -> None:
+        assert stage.store
+        if memory := self.frame.memories.get(stage.store.array):
+            memory.store(index, value)
+        else:
+            self.b.emit(ops.store, *self._address(stage, index), value)
+
+    def _address(self, stage: Stage, index: Index) -> tuple[Value, Value]:
+        assert stage.store
+        frame, view = self.frame, self.frame.view(stage.store.array)
+        return view.buffer, frame.offset(frame.evaluator.at_lane(view.address(index)))
+
+    def _update(self, stage: Stage, body: Term, index: Index) -> None:
+        """An update is atomic if it reads an element that another thread may also write."""
+        assert stage.store
+        b, array = self.b, stage.store.array
+        olds = [term for term in terms.walk(body) if term.detail is array]
+
+        def computed(term: Term, old: Value | None = None) -> Value:
+            evaluator = Evaluator(self.frame, LANE, ix.ZERO, 1, VECTOR_BYTES)
+            evaluator.assume(dict.fromkeys(olds, old) if old else {})
+            return evaluator.value(term)
+
+        if not olds or self.alone or all(stage.told_apart):
+            self._write(stage, index, computed(body))
+        elif has_atomic_add(array.dtype) and adds_atomically(stage):
+            operands = *self._address(stage, index), computed(body.children[1])
+            b(ops.exchange, *operands, op="add", order="relaxed")
+        else:
+            buffer, offset = self._address(stage, index)
+            combine_atomically(b, buffer, offset, "relaxed", lambda old: computed(body, old))
