@@ -11,7 +11,7 @@ from support import assert_close, read, stablehlo
 
 import stridewise as sw
 from stridewise.ir import verify
-from stridewise.pipeline import gpu
+from stridewise.pipeline import cpu, gpu
 from stridewise.pipeline.options import Options
 from stridewise.pipeline.ptx import to_ptx
 from stridewise.runtime import callbacks, nvidia
@@ -32,6 +32,11 @@ def small_gpu(threads=1, reduction_block=gpu.TARGET.reduction_block):
     )
     with mock.patch.object(gpu, "TARGET", target):
         yield
+
+
+def searched_by(search):
+    """While this lasts, a GPU's schedules are found by a subclass of `GpuSearch`."""
+    return mock.patch.object(cpu, "GpuSearch", search)
 
 
 def compiled(jitted, *args):

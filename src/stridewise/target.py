@@ -81,7 +81,17 @@ CPU_XLA_RATES = XlaEvents(
 )
 # Nanoseconds for the whole device. These follow from an H100's data sheet and were not measured:
 # 3 TB/s of memory, half of its 30 trillion instructions a second, and 32-byte sectors.
-GPU_RATES = Events(scalar=1 / 15000, lane=32 / 9000, memory_byte=1 / 3000, call=3000.0)
+GPU_RATES = Events(
+    scalar=1 / 15000,
+    access=1 / 7000,  # of shared memory, which serves each multiprocessor 32 words a cycle
+    lane=32 / 9000,
+    memory_byte=1 / 3000,
+    call=3000.0,
+    # What a thread waits for, if no other has work to do meanwhile.
+    arithmetic=1.5,  # an operation
+    row=30.0,  # a barrier, and the shared memory behind it
+    jump=300.0,  # a load from global memory, half the time from its cache
+)
 GPU_XLA_RATES = XlaEvents(
     arithmetic=1 / 15000,
     moved=2 / 15000,

@@ -180,7 +180,7 @@ LOOPS = {
     "counted": lambda u, n: lax.fori_loop(0, 1001, lambda _, u: turn(u), u),
     "counted at run time": lambda u, n: lax.fori_loop(0, n, lambda _, u: turn(u), u),
     "tested": lambda u, n: lax.while_loop(lambda u: u.max() > n, turn, u),
-    "scanned": lambda u, n: lax.scan(lambda u, _: (turn(u), u), u, length=12),
+    "scanned": lambda u, n: lax.scan(lambda u, _: (turn(u), u), u, length=64),
 }
 
 
@@ -194,12 +194,15 @@ def test_xla_compiles_time_loops_for_an_h100_and_copies_nothing_in_them(name):
         "", "cuda", target_config=H100, topology="1x1x1"
     ).devices
     there = jax.NamedSharding(jax.sharding.Mesh([device], ("x",)), jax.P())
-    args = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there) for x in (U, np.int32(0)))
+    types = ((2000, 3000), np.float32), ((), np.int32)
+    args = (jax.ShapeDtypeStruct(*each, sharding=there) for each in types)
     jitted = sw.jit(LOOPS[name], fallback=False, warp_broadcast="never")
     text = jitted.lower(*args).compile().as_text()
     bodies = re.findall(r" while\(.*body=(%[\w.]+)", text)
     loops = "".join(part for part in text.split("\n\n") if part.strip().split(" ")[0] in bodies)
-    assert loops.count(gpu_launches.PTX_CALL) >= 2 and not re.search(r"40,60\]\S* copy\(", loops)
+    assert loops.count(gpu_launches.PTX_CALL) >= 2 and not re.search(
+        r"2000,3000\]\S* copy\(", loops
+    )
     assert ("known_trip_count" in text) == (name in ("counted", "scanned"))
 
 

@@ -528,7 +528,7 @@ def foreign(w, x):
 TAKE_EMPTY = {arithmetic, function, periodic_stencil, reduction, rearrange, mask, branch, loop}
 
 
-def random_program(seed, menu=STEPS, *, elements=1000, mixed=False):
+def random_program(seed, menu=STEPS, *, elements=1000, mixed=False, looping=False):
     """The arguments have up to about so many elements. A `mixed` program needs XLA's help."""
     w = ArrayWriter(seed, menu)
     rank = w.pick((1, 2, 2, 2, 3, 3, 4))
@@ -545,7 +545,8 @@ def random_program(seed, menu=STEPS, *, elements=1000, mixed=False):
     ]
     w.scope += inputs
     w.steps += [foreign] * mixed * (1 + len(w.steps) // 3)
-    if w.chance(0.6 if mixed or menu is STENCILS or menu.get(loop, 0) > STEPS[loop] else 0.25):
+    is_likely = mixed or menu is STENCILS or menu.get(loop, 0) > STEPS[loop]
+    if looping or w.chance(0.6 if is_likely else 0.25):
         loop(w, inputs[0])
     w.grow(w.between(0, 1) if w.lines else w.between(2, 5))
     others = [w.any() for _ in range(w.pick((0, 0, 1, 2)) + (menu is UPDATES))]

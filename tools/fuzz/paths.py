@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tile_support
-from gpu_support import TARGET, small_gpu
+from gpu_support import TARGET, searched_by, small_gpu
 from support import fenced, interpret_nests, read, scheduled_for, stablehlo, verified
 from tile_rules import define
 
 import stridewise as sw
 import stridewise.tile as ct
 from fuzz import prelude
+from fuzz.gpu_schedules import random_gpu_search
 from fuzz.guards import GuardedKernel
 from fuzz.schedules import random_search
 from stridewise.ir import interpret, rewrite
@@ -28,6 +29,7 @@ from stridewise.passes.batching import Batch
 from stridewise.passes.simplifier import as_xla_does
 from stridewise.pipeline import cpu
 from stridewise.schedule.data import from_text, to_text
+from stridewise.schedule.gpu.search import GpuSearch
 from stridewise.schedule.planner import schedule_of
 from stridewise.schedule.search import Search
 from stridewise.target import CPU_RATES, Target
@@ -184,7 +186,8 @@ def as_shipped(source, seed):
 def on_emulator(source, seed):
     program, pick = Program(source), random.Random(seed).choice
     options = {"target": TARGET, "warp_broadcast": pick(("always", "never"))}
-    with small_gpu(pick((1, 1, 64, 1 << 18)), pick((4096, 4096, 40))):
+    search = random_gpu_search(seed) if seed % 5 else GpuSearch
+    with small_gpu(pick((1, 1, 64, 1 << 18)), pick((4096, 4096, 40))), searched_by(search):
         program.agrees_with_interpreter(program.jitted(seed, fallback=False, **options))
 
 

@@ -13,6 +13,7 @@ from fuzz.control_flow import random_control_flow
 from fuzz.indexing import random_access
 from fuzz.kernels import random_kernel
 from fuzz.little import LITTLE
+from fuzz.loops import random_batch, random_time_loop
 from fuzz.primitives import random_primitive
 
 
@@ -47,6 +48,8 @@ ROUTES = {
     "little/cpu": Route(10, random_little, paths.on_guarded_cpu),
     "little/jit": Route(2, random_little, paths.under_jit),
     "little/emulator": Route(1, random_little, paths.on_emulator),
+    "batches/emulator": Route(3, random_batch, paths.on_emulator),
+    "grids/emulator": Route(3, random_time_loop, paths.on_emulator),
     "mixed/jit": Route(4, functools.partial(random_program, mixed=True), paths.under_jit),
     "large/jit": Route(1, functools.partial(random_program, elements=4 << 20), paths.as_shipped),
     "calls/ways": Route(5, calls.random_calls, calls.by_any_way_in),

@@ -30,7 +30,7 @@ def random_search(seed):
                 merge=pick([1, 1, 1, 8, 40]),
                 reduced_rows=pick([2, 5, 32]),
                 in_place=pick([False, True]),
-                shortest_run=0 if self.target.gpu else pick([0, 2, 8, 32]),
+                shortest_run=pick([0, 2, 8, 32]),
             )
             for each in layout, dataclasses.replace(layout, unroll=1):
                 if drafts := [*self.drafts(self.stager.graph(site, each))]:

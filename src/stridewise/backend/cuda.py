@@ -25,10 +25,17 @@ def to_llvm(kernel: Kernel, written: int = 0) -> str:
     module = Module(EMISSIONS)
     f, arguments = Function(module), kernel.function.arguments
     names = [f.fresh() for _ in arguments]
-    pointer = f"ptr noalias align {ALIGNMENT}"
-    types = (type_of(x.type) if isinstance(x.type, Tile) else pointer for x in arguments)
+    # With `noalias`, LLVM would carry what a thread knows of an array across a barrier.
+    kept, waits = len(names) - written, any(op.kind is ops.barrier for op in kernel.function.walk())
+    loads = {op.operands[0] for op in kernel.function.walk() if op.kind is ops.load}
+    shared = loads.intersection(arguments[kept:] if waits else ())
+    types = (
+        type_of(x.type)
+        if isinstance(x.type, Tile)
+        else f"ptr {'noalias ' * (x not in shared)}align {ALIGNMENT}"
+        for x in arguments
+    )
     parameters = [f"{type} {name}" for type, name in zip(types, names, strict=True)]
-    kept = len(parameters) - written
     parameters[kept:kept] = [f"ptr {f.fresh()}" for _ in range(written)]
     control.emit_block(f, kernel.function, names)
     f.finish(f"ptx_kernel void @{ENTRY}({', '.join(parameters)})")

@@ -94,6 +94,13 @@ class _Shared:
         self.log = Log("shared", blocks, width)
 
 
+class _Local(NamedTuple):
+    """A copy of some memory for each thread."""
+
+    size: int
+    data: NDArray
+
+
 class _Threads:
     """A 0-d tile is an array of shape (threads, 1), or (1, 1) if it is known to be the same."""
 
@@ -164,6 +171,8 @@ class _Threads:
         if places.size and not 0 <= places.min() <= places.max() < buffer.size:
             outside = places[(places < 0) | (places >= buffer.size)][0]
             raise VerificationError(f"{op.kind.name} at {outside} in {buffer.size} elements")
+        if isinstance(buffer, _Local):
+            return buffer.data, places + np.flatnonzero(active)[:, None] * buffer.size
         if not isinstance(buffer, _Shared):
             return buffer, places
         threads = np.repeat(np.flatnonzero(active), count)
@@ -389,6 +398,7 @@ _SPECIAL: dict[OpKind, Callable[..., list[Any]]] = {
     ops.store: _Threads._store,
     ops.exchange: _Threads._exchange,
     ops.shared: _Threads._allocate,
+    ops.local: lambda self, op, on: [_Local(op["size"], fresh(len(on) * op["size"], op["dtype"]))],
     ops.copy_async: _Threads._copy,
     ops.close_copies: _Threads._close,
     ops.await_copies: _Threads._await,

@@ -31,6 +31,7 @@ from stridewise.passes.stacks import STACKS
 from stridewise.pipeline.tracing import Trace, untraced
 from stridewise.runtime import cache, machine
 from stridewise.schedule.data import BlockSchedule
+from stridewise.schedule.gpu.search import GpuSearch
 from stridewise.schedule.plan import Plan
 from stridewise.schedule.planner import Planner
 from stridewise.schedule.search import Search
@@ -65,6 +66,7 @@ def searching(
     function = trace("as XLA does", rewrite(function, rules))
     liberties = (RECIPROCALS, RACING) if target.gpu else (RECIPROCALS, FEW_BINS)
     stager = Stager(simplify(trace("reroll", reroll(function)), trace, *liberties), target)
+    kind = GpuSearch if target.gpu and kind is Search else kind
     return kind(stager, xla_seconds(function, target))
 
 

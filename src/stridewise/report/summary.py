@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from stridewise.schedule.gpu.resident import Residence
 from stridewise.schedule.plan import Branch, Group, Loop, Plan
 from stridewise.stages.printer import StagePrinter
 
@@ -18,6 +19,8 @@ def bytes_moved(plan: Plan) -> int:
                 moved += step.traffic
             case Branch():
                 moved += max(map(bytes_moved, step.arms))
+            case Loop() if step.team:
+                moved += Residence(step, step.team, step.batch_axes).traffic()
             case Loop():
                 trips = step.count if isinstance(step.count, int) else step.time_blocks[0].depth
                 for times, each in zip(step.passes(trips), step.time_blocks, strict=True):
@@ -45,6 +48,9 @@ def outline(plan: Plan) -> Iterator[str]:
                     yield from (f"  {line}" for line in outline(arm))
             case Loop() if step.control.is_parallel:
                 yield f"each of {step.count} tiles of a batch, in parallel:"
+                yield from (f"  {line}" for line in outline(step.plans[0]))
+            case Loop() if step.team:
+                yield f"loop in one kernel, {Residence(step, step.team, step.batch_axes)}:"
                 yield from (f"  {line}" for line in outline(step.plans[0]))
             case Loop():
                 trips = f" of {step.count} steps" if isinstance(step.count, int) else ""

@@ -17,7 +17,8 @@ from stridewise.ir import ops
 from stridewise.passes.batch_axes import is_masked
 from stridewise.schedule import load as loads
 from stridewise.schedule.data import GroupSchedule
-from stridewise.schedule.gpu.cost import kernel_events
+from stridewise.schedule.gpu.cost import kernel_events, resident_events
+from stridewise.schedule.gpu.resident import Residence
 from stridewise.schedule.load import Load
 from stridewise.schedule.plan import Branch, Group, Loop, Plan, Step, tile_counts
 from stridewise.schedule.streams import SHORTEST_LONE_ROW
@@ -111,7 +112,7 @@ class CostModel:
                 assert isinstance(step.count, int)
                 rounds = -(-step.count // self.target.threads) + LATENESS
                 inner += ((rounds, body) for body in step.plans)
-            elif isinstance(step, Loop):
+            elif isinstance(step, Loop) and not step.team:
                 trips = step.count if isinstance(step.count, int) else UNKNOWN_TRIPS
                 if step.control.in_task and step.test and is_masked(step.control.op):
                     trips = UNKNOWN_TRIPS_OF_A_TILE
@@ -136,6 +137,9 @@ class CostModel:
                     yield times, step, self._transpose(step.writes[0])
                 elif isinstance(step, Loop) and step.control.is_parallel:
                     yield times, step, self._tasks(step, around)
+                elif isinstance(step, Loop) and step.team:
+                    where = Residence(step, step.team, step.batch_axes)
+                    yield times, step, resident_events(where, self.work, self.target, UNKNOWN_TRIPS)
 
     def code(self, group: Group, *, specialize: bool = True) -> int:
         """Roughly the operations in a group's code. Rows with edges have it several times."""
@@ -149,7 +153,7 @@ class CostModel:
 
     def _group(self, group: Group, around: Surroundings) -> Events:
         if self.target.gpu:
-            return kernel_events(group, self.work)
+            return kernel_events(group, self.work, self.target)
         load = self.load(group, specialize=group.schedule.specialize)
         return Estimator(group, load, around, self.target).events(group.schedule)
 

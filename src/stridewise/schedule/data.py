@@ -48,6 +48,10 @@ class LoopSchedule:
     depths: tuple[int, ...]  # the trips that each body makes at once
     bodies: tuple[BlockSchedule, ...]
     test: BlockSchedule | None = None  # of a `while`
+    # On a GPU, one kernel may make all the trips, with teams of this many threads. Each team takes
+    # one place along the loop's longest `batch_axes` independent axes.
+    team: int = 0
+    batch_axes: int = 0
 
 
 @dataclass(frozen=True)

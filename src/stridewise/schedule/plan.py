@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -113,15 +113,20 @@ class Group:
     @property
     def traffic(self) -> int:
         """Roughly the bytes that it moves to and from memory."""
+        return self.traffic_beyond(lambda _: False)
+
+    def traffic_beyond(self, is_near: Callable[[Array], bool]) -> int:
+        """The same, if some arrays are not in memory."""
         touched: Counter[Source] = Counter()
         written = 0
         for stage in self.stages:
             visited = typical_domain(stage)
             for access in stage.accesses:
-                if isinstance(access.source, Array):
+                if isinstance(access.source, Array) and not is_near(access.source):
                     touched[access.source] += math.prod(visited.values())
             visited.pop(REDUCTION_VARIABLE, None)
-            written += math.prod(visited.values()) * stage.dtype.itemsize if stage.store else 0
+            if stage.store and not is_near(stage.store.array):
+                written += math.prod(visited.values()) * stage.dtype.itemsize
         return written + sum(min(x.size, n) * x.dtype.itemsize for x, n in touched.items())
 
     @property
@@ -198,6 +203,8 @@ class Loop(_ControlStep):
     time_blocks: list[TimeBlock] = field(default_factory=list)
     test: Plan | None = None
     overwrites: bool = False  # whether a result is in the memory of its initial value
+    team: int = 0  # these two are as in its schedule
+    batch_axes: int = 0
 
     @property
     def count(self) -> int | Array | None:

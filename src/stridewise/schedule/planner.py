@@ -19,6 +19,7 @@ from stridewise.schedule.data import (
 from stridewise.schedule.fusion import AnyOpenGroup, Judge, OpenGroup
 from stridewise.schedule.gpu.grouping import OpenKernel
 from stridewise.schedule.gpu.mapping import with_points
+from stridewise.schedule.gpu.resident import Residence
 from stridewise.schedule.grouping import Dependences, in_order
 from stridewise.schedule.plan import Branch, Group, Loop, Plan, Step, TimeBlock
 from stridewise.schedule.reuse import find_reuses, may_overwrite
@@ -175,6 +176,10 @@ class Planner:
             if not schedule.test:
                 raise _illegal(f"loop {schedule.node} needs a schedule for its test")
             loop.test = self.apply(stager.test(control), schedule.test)
+        if self.target.gpu and schedule.team:
+            loop.team, loop.batch_axes = schedule.team, schedule.batch_axes
+            if objection := Residence(loop, loop.team, loop.batch_axes).objection():
+                raise _illegal(f"loop {schedule.node} cannot be one kernel: {objection}")
 
     def may_block(self, loop: Loop, depths: Sequence[int]) -> bool:
         """Whether bodies of these depths, each used as often as it fits, make all the trips."""
@@ -212,10 +217,16 @@ def schedule_of(
                 numbers[step.control], tuple(schedule_of(arm, of_group) for arm in step.arms)
             )
         bodies = tuple(schedule_of(each.body, of_group) for each in step.time_blocks)
-        schedule = LoopSchedule(
-            numbers[step.control], tuple(each.depth for each in step.time_blocks), bodies
+        depths = tuple(each.depth for each in step.time_blocks)
+        test = schedule_of(step.test) if step.test else None
+        return LoopSchedule(
+            numbers[step.control],
+            depths,
+            bodies,
+            test,
+            step.team,
+            step.batch_axes,
         )
-        return dataclasses.replace(schedule, test=schedule_of(step.test)) if step.test else schedule
 
     steps = (step for step in plan.steps if not isinstance(step, Group) or step.schedule.stages)
     layout = plan.block.source.graph.layout

@@ -18,9 +18,8 @@ from stridewise.ir import Block
 from stridewise.schedule.budget import Budget, code_seconds
 from stridewise.schedule.cost import UNKNOWN_TRIPS, CostModel, Estimator, Surroundings, time_of
 from stridewise.schedule.data import GroupSchedule
-from stridewise.schedule.fusion import AnyOpenGroup, Judge, OpenGroup
+from stridewise.schedule.fusion import AnyOpenGroup, Judge
 from stridewise.schedule.fusion_cost import FusionJudge
-from stridewise.schedule.gpu.mapping import with_points
 from stridewise.schedule.grouping import Dependences, in_order
 from stridewise.schedule.plan import Branch, Group, Loop, Plan, TimeBlock
 from stridewise.schedule.planner import Planner
@@ -116,9 +115,10 @@ class Search:
             if isinstance(step, Branch):
                 step.arms = [self._block(arm) for arm in self.stager.arms(step.control, site)]
             elif isinstance(step, Loop):
-                step.time_blocks = self.time_blocks(step, self.time_block(step, 1))
+                single = self.time_block(step, 1)
                 if step.count is None:
                     step.test = self._block(self.stager.test(step.control))
+                step.time_blocks = self.time_blocks(step, single)
         return self.planner.complete(plan)
 
     def pick(self, drafts: Sequence[Plan]) -> Plan:
@@ -210,9 +210,6 @@ class Search:
         """The group with the cheapest of its schedules."""
         whole = group.finish()
         whole.schedule = schedule
-        if not isinstance(group, OpenGroup):
-            whole.schedule = with_points(whole, self.target)
-            return whole
         seconds, streams = self.tile(whole, around), self.target.prefetched_streams
         if self.model.load(whole).most_streams > streams:
             split = group.finish(fission := 2 * streams // 3)

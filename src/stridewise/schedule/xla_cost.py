@@ -25,7 +25,7 @@ _MATRICES = (ops.lu, ops.cholesky, ops.triangular_solve, ops.tridiagonal_solve)
 _LIBRARY = (ops.dot, ops.convolution, ops.sort, ops.top_k, ops.select_and_scatter, *_MATRICES)
 _UNFUSED = (ops.reduce, ops.reduce_window, *_LIBRARY, *_UPDATES, *_CONTROL)
 _FREE = (ops.constant, ops.broadcast, ops.reshape, ops.slice_, ops.dynamic_slice)
-SMALL_LOOP = 1024  # bytes of the largest value, up to which XLA compiles a whole loop as one kernel
+SMALL_LOOP = 1024  # bytes of the largest value, up to which a whole loop is one kernel on a CPU
 
 
 def xla_seconds(function: Block, target: Target) -> float:
@@ -44,7 +44,8 @@ def _count(
 ) -> None:
     stored = _stored(block)
     values = [value for op in block.ops for value in op.results]
-    is_tiny = times > 1 and all(value.tile.nbytes <= SMALL_LOOP for value in values)
+    is_tiny = times > 1 and not target.gpu
+    is_tiny &= all(value.tile.nbytes <= SMALL_LOOP for value in values)
     far = miss_rate(sum(value.tile.nbytes for value in stored), target.shared_cache)
     # For each value, the stored ones that its fused loop reads, and how much of each.
     inputs: dict[Value, dict[Value, float]] = {}

@@ -13,9 +13,11 @@ from typing import Any
 from stridewise.ir import BOOL, I32, INDEX, Block, Builder, Tile, Value, ops
 from stridewise.ir.ops import Kernel
 from stridewise.lower.gpu.frame import Operands, counters_in
+from stridewise.lower.gpu.resident import resident_kernel, resident_operands
 from stridewise.lower.gpu.threads import plain_kernel
 from stridewise.schedule.gpu.points import may_overwrite
-from stridewise.schedule.plan import Branch, Group, Loop, Plan
+from stridewise.schedule.gpu.resident import Residence
+from stridewise.schedule.plan import Branch, Group, Loop, Plan, Step
 from stridewise.stages.blocks import Aliases
 from stridewise.stages.terms import Array
 from stridewise.target import Target
@@ -55,12 +57,16 @@ def operands_of(group: Group, overwritten: Mapping[Array, Array]) -> Operands:
     return Operands(counters_in(group.stages), reads, writes, homes, starts)
 
 
+def group_kernel(group: Group, target: Target, operands: Operands) -> Kernel:
+    return plain_kernel(group, target, operands)
+
+
 class _Host:
     def __init__(
         self, builder: Builder, target: Target, finish: Callable[[Kernel], Kernel]
     ) -> None:
         self.b, self.target, self.finish = builder, target, finish
-        self.kernels: dict[Group, Kernel] = {}
+        self.kernels: dict[Step, Kernel] = {}
         self.overwritten: dict[Group, dict[Array, Array]] = defaultdict(dict)
 
     def _value(self, array: Array, scope: Scope) -> Value:
@@ -76,7 +82,8 @@ class _Host:
         scope |= {plan.results[k]: target for k, target in targets.items()}
         for step in plan.steps:
             if isinstance(step, Group):
-                scope |= self._launch(step, scope)
+                taken = operands_of(step, self.overwritten[step])
+                scope |= self._launch(step, taken, scope, group_kernel, step, self.target)
             else:
                 assert isinstance(step, Loop | Branch)
                 results = (
@@ -85,15 +92,15 @@ class _Host:
                 scope |= zip(step.writes, results, strict=True)
         return [self._value(array, scope) for array in plan.results]
 
-    def _launch(self, group: Group, scope: Scope) -> dict[Array, Value]:
-        counters, reads, writes, _, starts = taken = operands_of(group, self.overwritten[group])
-        if group not in self.kernels:
-            self.kernels[group] = self.finish(plain_kernel(group, self.target, taken))
+    def _launch(
+        self, step: Step, taken: Operands, scope: Scope, make: Callable[..., Kernel], *of: object
+    ) -> dict[Array, Value]:
+        counters, reads, writes, _, starts = taken
+        if step not in self.kernels:
+            self.kernels[step] = self.finish(make(*of, taken))
         arrays = (self._value(array, scope) for array in (*reads, *starts))
         operands = (*(scope[name] for name in counters), *arrays)
-        results = self.b.emit(
-            ops.launch, *operands, kernel=self.kernels[group], written=len(writes)
-        )
+        results = self.b.emit(ops.launch, *operands, kernel=self.kernels[step], written=len(writes))
         return dict(zip(writes, results, strict=True))
 
     def _branch(self, branch: Branch, scope: Scope) -> Sequence[Value]:
@@ -106,6 +113,10 @@ class _Host:
         return b.emit(ops.case, b.convert(choice, I32), regions=regions)
 
     def _loop(self, loop: Loop, scope: Scope) -> Sequence[Value]:
+        if loop.team:
+            where = Residence(loop, loop.team, loop.batch_axes)
+            made = self._launch(loop, resident_operands(where), scope, resident_kernel, where)
+            return [made[array] for array in loop.writes]
         pairs = zip(loop.initials, loop.writes, strict=True)
         carries = [self._value(initial or written, scope) for initial, written in pairs]
         trips = _Trips(self, loop, scope)

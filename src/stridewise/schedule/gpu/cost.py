@@ -1,24 +1,107 @@
-"""The events of one GPU kernel, for the cost model. They are for the whole device."""
+"""The events of one GPU kernel, for the cost model.
+
+Most are counted for the whole device. A kernel with too few threads to fill it is slower for that,
+and one whose threads go through many steps also takes as long as the steps of one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
+from stridewise import index as ix
+from stridewise.ir.ops import WARP
+from stridewise.schedule.gpu.points import BLOCK, elements_at, middle
+from stridewise.schedule.gpu.resident import Residence, Sweep
+from stridewise.schedule.gpu.sequences import walk
 from stridewise.schedule.plan import Group
-from stridewise.schedule.work import Work
+from stridewise.schedule.work import Touch, Work
 from stridewise.stages.stage import Stage
-from stridewise.stages.terms import Array
-from stridewise.target import Events
+from stridewise.stages.terms import REDUCTION_VARIABLE, Array
+from stridewise.target import Events, Target
 
 SECTOR = 32  # bytes; an access whose threads are this far apart fetches one for each
+PROCESSOR_THREADS = 2048  # that one multiprocessor runs at once
+PROCESSOR_SHARE = 4  # times its even share of the bandwidth that one multiprocessor can draw
+
+WorkOf: TypeAlias = Callable[[Stage], Work]
 
 
-def kernel_events(group: Group, work_of: Callable[[Stage], Work]) -> Events:
-    operations = uncoalesced = 0
+def idleness(blocks: int, target: Target) -> float:
+    """How much longer some blocks take than if their work were spread over all multiprocessors."""
+    processors = max(1, target.threads // PROCESSOR_THREADS)
+    return -(-blocks // processors) * processors / blocks
+
+
+def _is_scattered(touch: Touch, lane: str) -> bool:
+    """Whether neighbouring threads, which differ in this variable, fall in different sectors."""
+    return touch.is_random or abs(touch.steps.get(lane, 0)) * touch.source.dtype.itemsize >= SECTOR
+
+
+def _works(group: Group, work_of: WorkOf) -> Iterator[tuple[Stage, Work, int]]:
+    """Each stage's work and its visits, with those for each reader that computes it again."""
+    copies = Counter(stage for stage, _ in elements_at(group, [middle(group.extents)]))
     for stage in group.stages:
         work = work_of(stage)
-        operations += stage.visits * work.size
-        for touch in (touch for touch in work.touches if isinstance(touch.source, Array)):
-            gap = abs(touch.steps.get(work.row, 0)) * touch.source.dtype.itemsize
-            uncoalesced += stage.visits * (touch.is_random or gap >= SECTOR)
+        yield stage, work, work.rows * work.length * max(1, copies[stage])
+
+
+def kernel_events(group: Group, work_of: WorkOf, target: Target) -> Events:
+    operations = uncoalesced = 0
+    for _, work, visits in _works(group, work_of):
+        operations += visits * work.size
+        touches = (touch for touch in work.touches if isinstance(touch.source, Array))
+        uncoalesced += visits * sum(_is_scattered(touch, work.row) for touch in touches)
     return Events(scalar=operations, lane=uncoalesced, memory_byte=group.traffic, call=1)
+
+
+def resident_events(where: Residence, work_of: WorkOf, target: Target, unknown: int) -> Events:
+    """A loop whose count is not known is taken to make `unknown` trips."""
+    teams, events = math.prod(where.extents), Counter[str]()
+    for times, action in walk(where.actions, unknown):
+        for sweep in where.sweeps(action) if isinstance(action, Group) else ():
+            counts = _sweep_events(where, sweep, work_of)
+            events.update({name: times * count for name, count in counts.items()})
+    idle = idleness(-(-teams // BLOCK) if where.team == 1 else teams, target)
+    waves = -(-teams * where.team // target.threads)
+    return Events(
+        scalar=events["arithmetic"] * max(WARP, teams * where.team) * idle,
+        lane=events["lane"] * idle,
+        memory_byte=events["memory_byte"] * max(1, idle / PROCESSOR_SHARE),
+        arithmetic=events["arithmetic"] * waves,
+        row=events["row"] * waves,
+        jump=events["jump"] * waves,
+        call=1,
+    )
+
+
+def _sweep_events(where: Residence, sweep: Sweep, work_of: WorkOf) -> dict[str, float]:
+    """Operations and waits are those of one thread, and lanes and bytes those of all."""
+    operations = lanes = rounds = 0.0
+    for stage, work, visits in _works(sweep.group, work_of):
+        own = where.axes_of(stage)
+        each = visits / math.prod(where.extents[number] for number in own.values())
+        busy = min(where.team, math.prod(sweep.free) * sweep.team)
+        operations += math.ceil(each / busy) * (work.size + 1)
+        lane = REDUCTION_VARIABLE if sweep.team > 1 and stage.is_reduction else ""
+        if where.team == 1:
+            lane = next((ix.axis_name(k) for k in own if own[k] == len(where.batch) - 1), "")
+        elif not lane and (free := [k for k in range(len(stage.spans)) if k not in own]):
+            lane = ix.axis_name(free[-1])
+        far = [x for x in work.touches if _is_global(where, x)]
+        lanes += visits * sum(_is_scattered(touch, lane) for touch in far)
+        if not all(touch.is_store for touch in far):  # the assembler overlaps a few rounds' loads
+            rounds = max(rounds, math.ceil(each / busy / 4))
+    return {
+        "arithmetic": operations,
+        "lane": lanes,
+        "memory_byte": sweep.group.traffic_beyond(where.is_private),
+        "row": (where.team > 1) + 5 * (sweep.team > 1),
+        "jump": rounds,
+    }
+
+
+def _is_global(where: Residence, touch: Touch) -> bool:
+    return isinstance(touch.source, Array) and not where.is_private(touch.source)

@@ -21,6 +21,7 @@ from stridewise.stages.terms import Array, Reduction, Source, Term
 
 BLOCK = 128  # threads
 VECTOR_BYTES = 16
+SHARED_BYTES = 46 << 10  # for a block's arrays. Any GPU gives 48 kB, and reductions need a little.
 
 Element: TypeAlias = tuple[Stage, Index]
 

@@ -1,0 +1,67 @@
+"""The axes along which the elements of a loop never meet, so that each may run its trips apart.
+
+Two axes are tied where a stage reads or stores at its own place along them. A set of tied axes is a
+batch axis if no access to what the loop writes goes to any other place along one of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+from stridewise.index import Index
+from stridewise.schedule.plan import Group
+from stridewise.stages.stage import Stage
+from stridewise.stages.terms import Array, Source
+
+# For each array and stage that has it, which of its axes it is. The others are alike for the batch.
+BatchAxis: TypeAlias = dict[Source, int]
+_Axis: TypeAlias = tuple[Source, int]
+
+
+def extent_of(batch_axis: BatchAxis) -> int:
+    source, axis = next(iter(batch_axis.items()))
+    return source.shape[axis]
+
+
+def batch_axes(groups: Iterable[Group], home: Callable[[Array], Array]) -> list[BatchAxis]:
+    """The longest first."""
+    stages = [(group, stage) for group in groups for stage in group.stages]
+    written = {home(array) for _, stage in stages for array in stage.writes}
+    tied: dict[_Axis, list[_Axis]] = {}
+    mixed: set[_Axis] = set()
+
+    def access(stage: Stage, source: Source, index: Index) -> None:
+        for axis, (x, extent) in enumerate(zip(index, source.shape, strict=True)):
+            own = stage.position.index(x) if x in stage.position else None
+            if own is None or extent == 1 or stage.spans[own] != range(extent):
+                mixed.add((source, axis))
+                continue
+            ours, theirs = (tied.setdefault(end, [end]) for end in ((stage, own), (source, axis)))
+            if ours is not theirs:
+                theirs += ours
+                tied.update(dict.fromkeys(ours, theirs))
+
+    for group, stage in stages:
+        mixed.update((stage, axis) for axis in range(len(group.extents), len(stage.spans)))
+        for read in stage.accesses:
+            source = home(read.source) if isinstance(read.source, Array) else read.source
+            if source in written or isinstance(source, Stage):
+                access(stage, source, read.index)
+        if stage.store:
+            access(stage, home(stage.store.array), stage.store.index)
+            merged = (k for k, x in enumerate(stage.position) if x not in stage.store.index)
+            mixed.update((stage, axis) for axis in merged)
+
+    found: list[BatchAxis] = []
+    for members in {id(members): members for members in tied.values()}.values():
+        axes = dict(members)
+        if len(axes) < len(members) or not mixed.isdisjoint(members):
+            continue
+        # Carries that never meet each other still share a batch, if it is as long.
+        alike = (x for x in found if extent_of(x) == extent_of(axes) and x.keys().isdisjoint(axes))
+        if other := next(alike, None):
+            other |= axes
+        else:
+            found.append(axes)
+    return sorted(found, key=lambda axes: -extent_of(axes))
