@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from stridewise.errors import Error
@@ -12,11 +13,25 @@ if TYPE_CHECKING:
     from stridewise.pipeline.optimizer import optimize
     from stridewise.report.comparison import compare
     from stridewise.report.explanation import explain
+    from stridewise.report.profiling import profile
     from stridewise.xla.executables import compile
     from stridewise.xla.install import install, uninstall
     from stridewise.xla.jit import jit
 
-__all__ = ["Error", "compare", "compile", "explain", "install", "jit", "optimize", "uninstall"]
+__all__ = [
+    "Error",
+    "compare",
+    "compile",
+    "explain",
+    "install",
+    "jit",
+    "optimize",
+    "profile",
+    "uninstall",
+]
+
+# JAX silences XLA's notes in this way before it loads jaxlib, and we may load jaxlib first.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 
 # Importing JAX takes longer than most runs of `stridewise opt`, so each name loads on first use.
 _HOMES = {
@@ -26,6 +41,7 @@ _HOMES = {
     "install": "xla.install",
     "jit": "xla.jit",
     "optimize": "pipeline.optimizer",
+    "profile": "report.profiling",
     "uninstall": "xla.install",
 }
 

@@ -101,6 +101,7 @@ def test_a_bad_file_gets_its_cause_and_leaves_the_output_alone(cli, tmp_path, na
         ("emit p.mlir --function f", "no function 'f'; it has main"),
         ("run p.mlir -o out.npz", "takes 2 arguments (float32[64], int32[]), but was given 0"),
         ("run p.mlir p.mlir p.mlir -o out.npz", "p.mlir: not a whole .npy file"),
+        ("profile model.py", "in a script, print sw.profile"),
         ("demo --size 3", "at least 6 cells"),
         ("demo --size 8x8", "should be N or NXxNYxNZ"),
         ("demo --size 9999", "too large"),
@@ -141,6 +142,17 @@ def test_explain(cli):
     (access,) = found["accesses"]
     assert access["bounds"] == {"i": [0, 5], "j": [0, 4]} and access["place"].startswith("p.mlir:")
     assert found["regions"][0]["bytes_moved"] > 0 and found["left"] == []
+    assert cli("explain", "p.mlir", "--all")[1].endswith("Left to XLA: none\n")
+
+
+def test_profile(cli, tmp_path):
+    text = stablehlo(lambda x: jnp.fft.fft(jnp.tanh(x) * jnp.roll(x, 1)), noise(256, 256))
+    (tmp_path / "q.mlir").write_text(text)
+    line = 1 + text[: text.index("stablehlo.fft")].count("\n")
+    status, out, _ = cli("profile", "q.mlir", "--roofline", "roofs.png")
+    assert status == 0 and re.search(rf"XLA +q.mlir:{line} +fft", out)
+    assert re.search(r"ours +q.mlir:\d+ +pass over", out)
+    assert matplotlib.image.imread("roofs.png").std() > 0.02
 
 
 @pytest.mark.parametrize(

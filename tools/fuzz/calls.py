@@ -17,7 +17,7 @@ import stridewise as sw
 from fuzz.paths import InvalidProgramError, WrongResultError, load, require_same
 from fuzz.writer import Writer
 from stridewise.backend.cpu import LARGE_RESULT
-from stridewise.xla.splice import LONG_LOOP, LONG_PASS
+from stridewise.xla.cpu_calls import LONG_LOOP, LONG_PASS
 
 WIDTH = 256
 # Bytes of one array at which something changes: a region pays for a call; a call runs in the

@@ -242,6 +242,30 @@ def bench(
     print(race(lambda: ours.executable(placed), lambda: xla.executable(placed)))
 
 
+@app.command()
+def profile(
+    file: File,
+    inputs: Inputs = None,
+    function: Function = None,
+    fallback: Fallback = True,
+    roofline: Annotated[
+        str | None, typer.Option(metavar="OUT.png", help="Also draw a roofline picture.")
+    ] = None,
+) -> None:
+    """Measure the time of each source line, on random inputs unless some are given."""
+    from stridewise.cli import files
+    from stridewise.report.profiling import profile_module
+
+    if file.endswith(".py"):
+        raise InputError(f"{file}: expected StableHLO; in a script, print sw.profile(fn, *args)")
+    options, arrays = Options.checked(fallback, "auto"), [*map(files.read_array, inputs or ())]
+    found = profile_module(*files.read_program(file), function, options, arrays, inputs or ())
+    files.write_text("-", f"{found}\n")
+    if roofline:
+        with files.writing(roofline) as picture:
+            found.roofline(picture)
+
+
 def main() -> None:
     try:
         # A script handles its own options and I/O errors, so it bypasses our handling of both.

@@ -28,6 +28,11 @@ class Origin:
             return f"stablehlo.custom_call @{self.op.attributes['call_target_name'].value}"
         return str(self.op.name)
 
+    @property
+    def is_callback(self) -> bool:
+        """Whether it calls Python."""
+        return bool(re.search(r"@.*python_[cg]pu_callback", self.name))
+
     @functools.cached_property
     def place(self) -> str:
         """`file:line`: in Python if JAX recorded that, else in the MLIR text."""

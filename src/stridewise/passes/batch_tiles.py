@@ -251,6 +251,7 @@ class _Tiler:
             with self.b.region(argument.type for argument in old.arguments) as new:
                 new.results = self.b.inline(old, new.arguments, self.values)
             regions.append(new)
+        self.b.origin = op.origin
         return self.b.emit(op.kind, *operands, regions=regions, **attributes)
 
     def _loop(self, loop: Op) -> Sequence[Value]:
@@ -268,4 +269,5 @@ class _Tiler:
                 is_body = old is loop.regions[-1]
                 new.results = tiles(old.results) if is_body else [self._tile(old.results[0], None)]
             regions.append(new)
+        self.b.origin = loop.origin
         return self.b.emit(loop.kind, *bounds, *initials, regions=regions, **loop.attributes)

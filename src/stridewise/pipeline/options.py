@@ -9,6 +9,7 @@ from stridewise.errors import InputError
 
 TARGETS = ("auto", "cpu", "cuda", "emulator")
 BROADCASTS = ("auto", "always", "never")
+PLAIN_XLA = "xla"
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Options:
     target: str = "cpu"
     warp_broadcast: str = "auto"
     arch: str = "sm_90"  # that instructions are counted for
+    tune: bool = False
+    schedules: str = ""  # what tuning chose: `PLAIN_XLA`, or the name of a set of schedules
 
     @staticmethod
     def checked(

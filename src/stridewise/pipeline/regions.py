@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from stridewise.ir import Block
 from stridewise.passes.partition import Region
 from stridewise.pipeline import cpu
+from stridewise.schedule import alternatives
+from stridewise.schedule.data import BlockSchedule
 from stridewise.schedule.plan import Plan
 from stridewise.schedule.search import Search
 from stridewise.stages.blocks import Aliases
@@ -16,7 +19,7 @@ from stridewise.target import Target
 # whole function is seldom slower as our code. Beside other ops, a call also stops XLA's fusion.
 MOST_ALONE, MOST_BESIDE_XLA = 4.0, 0.8
 CALL = 1e-6  # seconds for XLA to enter our code, with the copies of small operands that it makes
-TOO_LONG = "compiling it would take"
+TOO_LONG, NOT_WORTH_IT = "compiling it would take", "it would not pay for a call"
 
 
 class Candidate:
@@ -24,6 +27,7 @@ class Candidate:
 
     def __init__(self, function: Block, target: Target, aliases: Aliases) -> None:
         self.function, self.target, self.aliases = function, target, aliases
+        self.schedule: BlockSchedule | None = None  # if given, nothing is searched for
 
     @functools.cached_property
     def _search(self) -> Search:
@@ -31,7 +35,20 @@ class Candidate:
 
     @functools.cached_property
     def plan(self) -> Plan:
+        if self.schedule:
+            return cpu.plan(
+                self.function, self.target, aliases=self.aliases, schedule=self.schedule
+            )
         return self._search.run(self.aliases)
+
+    @property
+    def estimates(self) -> tuple[float, float]:
+        """The seconds of our code, and of XLA's."""
+        search, _ = self._search, self.plan
+        return search.seconds, search.xla_seconds
+
+    def rivals(self) -> dict[str, Callable[[], Plan]]:
+        return alternatives.rivals(self._search, self.plan, self.aliases)
 
     def reason_to_decline(self, region: Region) -> str:
         """Empty if none. Like every result, it does not depend on the number of threads."""
@@ -45,7 +62,7 @@ class Candidate:
         ours += 1e-9 * region.relaid * (rates.transposed / 4 + 2 * rates.memory_byte)
         if ours > (MOST_ALONE if region.is_whole else MOST_BESIDE_XLA) * search.xla_seconds:
             times = f"{in_time(search.xla_seconds)}, and our code {in_time(ours)}"
-            return f"it would not pay for a call: XLA should take about {times}"
+            return f"{NOT_WORTH_IT}: XLA should take about {times}"
         return ""
 
 

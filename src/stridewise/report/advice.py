@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from stridewise.ir import F64, Block, Op, ops
-from stridewise.pipeline.regions import TOO_LONG
-from stridewise.report.estimates import Estimate, is_callback, lines_of
+from stridewise.pipeline.regions import NOT_WORTH_IT, TOO_LONG
+from stridewise.report.estimates import Estimate, lines_of
 from stridewise.report.findings import Access, Advice, Leftover
 from stridewise.schedule.plan import Group, Step
 from stridewise.target import Target
@@ -16,10 +16,14 @@ SAVED_BY_A_LOOP = 0.5  # of a step's time, by reused buffers and blocking in tim
 PATTERN = "compute its indices from `arange` inside the function: those passed in follow a formula"
 
 
-def on_leftover(left: Leftover, is_repeated: bool) -> Iterator[Advice]:
+def on_leftover(left: Leftover, op: Op, times: float) -> Iterator[Advice]:
     if left.reason.startswith(TOO_LONG):
         change = "write its Python loops with lax.scan or vmap, or wait for it with fallback=False"
-    elif is_callback(left.op) and is_repeated:
+    elif left.reason.startswith(NOT_WORTH_IT):
+        change = (
+            "try sw.jit(tune=True), which times our code for this; only an estimate declined it"
+        )
+    elif op.origin.is_callback and times > 1:
         change = "call Python once after the loop, on what the loop collects, and not at each trip"
     elif left.op == "stablehlo.sort":
         change = "sort less often, or in shorter rows; long sorts stay with XLA"

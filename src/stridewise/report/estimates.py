@@ -86,15 +86,11 @@ def frequencies(block: Block, times: float = 1) -> Iterator[tuple[Block | Op, fl
             yield from frequencies(region, times * each)
 
 
-def is_callback(name: str) -> bool:
-    return "python_cpu_callback" in name or "python_gpu_callback" in name
-
-
 def in_xla(op: Op, target: Target) -> float:
     """Seconds for one op that stays with XLA. That of a library's routine is only a guess."""
     values = [*op.operands, *op.results]
     tiles = [value.type for value in values if isinstance(value.type, Tile)]
-    if is_callback(op.origin.name):
+    if op.origin.is_callback:
         return CALLBACK
     if len(tiles) == len(values) and all(x.kind is not ops.opaque for x in Block([], [op]).walk()):
         return xla_seconds(Block([*dict.fromkeys(op.inputs())], [op], [*op.results]), target)

@@ -109,7 +109,7 @@ class _Survey:
             self._leave(op, left.reason, "", 0)
         else:
             name = op.origin.name.removeprefix("stablehlo.").removeprefix("custom_call @")
-            what = "callback" if estimates.is_callback(name) else name
+            what = "callback" if op.origin.is_callback else name
             self._leave(op, left.reason, what, times * estimates.in_xla(op, self.target))
 
     def add_region(self, region: Region) -> None:
@@ -141,7 +141,7 @@ class _Survey:
         left = Leftover(op.origin.place, op.origin.name, reason, seconds)
         self.result.left.append(left)
         self.result.costs.extend([Cost(left.place, False, what, seconds)] if what else [])
-        self.result.advice.extend(advice.on_leftover(left, self.times[op] > 1))
+        self.result.advice.extend(advice.on_leftover(left, op, self.times[op]))
 
     def finish(self, arguments: Sequence[Any], place: str) -> None:
         # Tokens for effects come before a function's own arguments.

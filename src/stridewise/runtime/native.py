@@ -45,6 +45,16 @@ class Code:
     descriptor: int  # an address
     owner: object  # of the memory that it points to
 
+    @property
+    def scratch_bytes(self) -> int:
+        arena, each_thread, threads = words(self.descriptor)[1:4]
+        return int(arena + each_thread * threads)
+
+    @property
+    def timers(self) -> Any:
+        """Of a kernel that has some: the nanoseconds and the laps of each in turn."""
+        return words(words(self.descriptor)[5])
+
 
 kernels: weakref.WeakValueDictionary[str, Code] = weakref.WeakValueDictionary()  # by key
 

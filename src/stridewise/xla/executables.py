@@ -46,12 +46,16 @@ class Executable:
     def __init__(self, module: Any, name: str, platform: str) -> None:
         client = backend.get_backend(platform)
         self._name, self._device = name, client.local_devices()[0]
-        if "lapack_" in (text := str(module)):
+        if "lapack_" in (text := module.operation.get_asm(enable_debug_info=True)):
             jax.numpy.linalg.cholesky(np.ones((1, 1)))  # JAX loads LAPACK on first use
         try:
             self._loaded = internals.load_executable(client, text, self._device)
         except jax.errors.JaxRuntimeError as error:
             raise InputError(f"{name}: XLA cannot compile it: {_first_line(error)}") from None
+
+    def compiled(self) -> tuple[str, Any]:
+        """XLA's text of the program, and its statistics on memory."""
+        return self._loaded.get_hlo_text(), self._loaded.get_compiled_memory_stats()
 
     def place(self, arrays: Sequence[Any]) -> list[Any]:
         with jax.enable_x64(True):
@@ -90,7 +94,8 @@ class Runnable:
         settled = on_platforms(options, [platform])
         module = frontend.parse_module(source, file)
         function = frontend.function_named(module, name, file)
-        self.title = f"{file}: @{function.attributes['sym_name'].value}"
+        name = str(function.attributes["sym_name"].value)
+        self.title = f"{file}: @{name}"
         signature = function.attributes["function_type"].value
         self.parameters = [self._tile(type) for type in signature.inputs]
         for type in signature.results:
@@ -98,8 +103,9 @@ class Runnable:
         with module.context, ir.Location.unknown():
             if ours and settled:
                 callees = frontend.functions(module)
-                self._kernels = splice.compile_function(function, callees, file, settled)
+                self._kernels = splice.compile_function(function, callees, file, settled, name=name)
             _make_main(module, function)
+            _name_locations(module)
         self.executable = Executable(module, file, platform)
 
     def __call__(self, *arrays: Any) -> list[Any]:
@@ -180,6 +186,13 @@ def _make_main(module: Any, function: Any) -> None:
         ir.SymbolTable.replace_all_symbol_uses("main", spare, module.operation)
         ir.SymbolTable.set_symbol_name(found["main"], spare)
     ir.SymbolTable.set_symbol_name(function, "main")
+
+
+def _name_locations(module: Any) -> None:
+    """XLA keeps the line of an op only if its location has a name, as those from JAX have."""
+    for op in frontend.nested_ops(module.operation):
+        if isinstance(op.location, ir.FileLineColLoc):
+            op.location = ir.Location.name(op.name.rpartition(".")[2], op.location)
 
 
 def random_arguments(parameters: Sequence[Tile], seed: int) -> list[NDArray]:

@@ -37,6 +37,7 @@ def install(**options: Any) -> Installation:
     """
     parameters = inspect.signature(jit).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+    del defaults["tune"]  # it needs a call's arguments, which lowering never sees
     for name in options.keys() - defaults.keys():
         raise InputError(f"sw.install has no option {name!r}; it has {', '.join(defaults)}")
     checked, previous = Options.checked(**defaults | options), _installed

@@ -148,6 +148,12 @@ def _is_local(axes: Any) -> bool:
     return bool(getattr(axes, "num_devices", 1) == 1)
 
 
+def forget_failed_calls(jitted: Any) -> None:
+    """Once a call has raised, JAX sends all with the same types down its slow path in Python."""
+    with contextlib.suppress(AttributeError):
+        jitted._clear_cache()
+
+
 def load_executable(client: Any, text: str, device: Any) -> Any:
     """Have XLA compile a module for one device."""
     with _looking_up():

@@ -16,11 +16,12 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from stridewise import frontend
-from stridewise.pipeline.options import Options
+from stridewise.pipeline.options import PLAIN_XLA, Options
 from stridewise.xla import internals, splice
 from stridewise.xla.platforms import on_platforms
 
-_MARK = re.compile(r"stridewise\.(only\.)?(\w+)\.(\w+)\.(.*)", re.DOTALL)  # options, then the name
+# The options, then the function's own name.
+_MARK = re.compile(r"stridewise\.(only\.)?(?:tuned_(\w+)\.)?(\w+)\.(\w+)\.(.*)", re.DOTALL)
 _suspended = contextvars.ContextVar("suspended", default=False)
 
 # A module may be compiled for as long as it lives. After that, the executable holds its kernels.
@@ -30,12 +31,15 @@ _kernels: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictiona
 def marked_name(name: str, options: Options) -> str:
     """The name that makes a `jit` ours. JAX keeps a name through every transformation."""
     strict = "" if options.fallback else "only."
-    return f"stridewise.{strict}{options.target}.{options.warp_broadcast}.{name}"
+    tuned = options.schedules and f"tuned_{options.schedules}."
+    return f"stridewise.{strict}{tuned}{options.target}.{options.warp_broadcast}.{name}"
 
 
 def _read_mark(name: str) -> tuple[str, Options] | None:
     mark = _MARK.fullmatch(name)
-    return (mark[4], Options(not mark[1], mark[2], mark[3])) if mark else None
+    if not mark:
+        return None
+    return mark[5], Options(not mark[1], mark[3], mark[4], schedules=mark[2] or "")
 
 
 @contextlib.contextmanager
@@ -56,6 +60,8 @@ def lower_jit(name: str, site: internals.Site, lower: Callable[[], Any]) -> Any:
         return lower()
     with suspended():
         results = lower()
+    if options.schedules == PLAIN_XLA:
+        return results
     if (call := _last_call()) is None:
         moved = internals.MovedError("this release of JAX does not lower a jit to a call")
         moved.report(fallback=options.fallback)
@@ -87,7 +93,8 @@ def lower_program(program: internals.Program, lower: Callable[[], Any], given: O
         main = frontend.functions(module)["main"]
         with module.context, ir.Location.unknown():
             arguments = main.regions[0].blocks[0].arguments
-            _compile(main, module, program.name, options, program.is_local, arguments)
+            name = re.sub(r"^jit(?:_(.*)|\((.*)\))$", r"\1\2", program.name)
+            _compile(main, module, name, options, program.is_local, arguments)
 
 
 def _compile(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,19 +13,15 @@ from jaxlib.mlir import ir
 from stridewise import frontend
 from stridewise.backend import stablehlo
 from stridewise.errors import Error, InputError, UnsupportedError
-from stridewise.ir import F32, Block, Builder, Op, Value, ops
-from stridewise.lower.cpu.plans import lower
+from stridewise.ir import Block, Builder, Op, Value, ops
 from stridewise.passes.partition import Partition, Region
-from stridewise.pipeline import cpu, gpu
+from stridewise.pipeline import cpu, gpu, progress
 from stridewise.pipeline.exclusion import exclusive
 from stridewise.pipeline.options import Options
 from stridewise.pipeline.regions import Candidate
-from stridewise.runtime import cache
 from stridewise.stages.blocks import Aliases
-from stridewise.xla import gpu_launches
+from stridewise.xla import cpu_calls, gpu_launches
 from stridewise.xla.loops import Swaps
-
-LONG_LOOP, LONG_PASS = 2 << 20, 64 << 20  # bytes of a call's operands and results
 
 
 class Writer(NamedTuple):
@@ -60,7 +57,12 @@ def may_enter(op: Op) -> bool:
 
 
 def place_of(region: Region) -> str:
-    return str(region.function.ops[-1].origin.place)
+    return str(_last_op(region).origin.place)
+
+
+def _last_op(region: Region) -> Op:
+    """The last of those with the largest results, and so not the step of a loop's counter."""
+    return max(reversed(region.function.ops), key=lambda op: max(x.tile.size for x in op.results))
 
 
 def _refuse_leftovers(program: frontend.Program, found: Partition, local: bool) -> None:
@@ -87,8 +89,13 @@ def compile_function(
     *,
     local: bool = True,
     donated: Sequence[int] = (),
+    name: str = "",
 ) -> object:
-    """Edits it in place. The result holds the kernels: keep it until XLA has compiled."""
+    """Edits it in place. The result holds the kernels: keep it until XLA has compiled.
+
+    Their calls are named after `name`, or else after `file`.
+    """
+    name = re.sub(r"\W+", "_", name or file).strip("_")
     kept: list[object] = []
     faults: list[tuple[str, Exception]] = []
 
@@ -99,7 +106,7 @@ def compile_function(
         except Exception as fault:
             faults.append((place, fault))
 
-    with exclusive():
+    with exclusive(), progress.reported(name):
         everything, found = not options.fallback, None
         with guarded(file):
             program, found = partition(function, callees, file, everything=everything, local=local)
@@ -108,12 +115,13 @@ def compile_function(
                 _refuse_leftovers(program, found, local)
             handles, aliased = dict(program.handles), _aliased_outputs(program.function, donated)
             swaps = Swaps(program.function, found.regions)
-            for region in found.regions:
-                writer = None
+            for number, region in enumerate(found.regions, 1):
+                writer, part = None, f"region {number} of {len(found.regions)}"
+                progress.now("choosing a schedule", f"{part}, at {place_of(region)}")
                 with guarded(place_of(region)):
                     writer = _compiled(region, _aliases(region, aliased | swaps.aliased), options)
                 if writer:
-                    _replace(region, writer, program, handles)
+                    _replace(region, writer, program, handles, name)
                     kept.append(writer.code)
             swaps.apply()
             for op in reversed(list(frontend.nested_ops(function))):
@@ -167,42 +175,19 @@ def _for_cpu(region: Region, aliases: Aliases, options: Options) -> Writer | Non
     from stridewise.runtime import bridge  # brings in JAX, which dividing a program does not need
 
     function, target = region.function, cpu.host_target()
-    ballast = [_ballast()] if _is_long(function) else []
+    ballast = cpu_calls.ballast_for(function)
     unread = [Value(block.results[0].type) for block in ballast]
     function = Block([*function.arguments, *unread], function.ops, function.results)
-    key = cpu.kernel_key(function, target, aliases)
-    candidate = Candidate(function, target, aliases)
-    verdict = cache.key_of(key, f"declined {region.is_whole} {region.relaid}")
-    if options.fallback and cache.cached(
-        verdict, lambda: candidate.reason_to_decline(region).encode()
-    ):
+    key, candidate = cpu.kernel_key(function, target, aliases), Candidate(function, target, aliases)
+    if not (code := cpu_calls.maker().make(key, candidate, region, options)):
         return None
-    code = bridge.load_kernel(key, lambda: cpu.finish(lower(candidate.plan, target), target))
-    attributes = {bridge.KEY_ATTRIBUTE: key}
+    attributes = {bridge.KEY_ATTRIBUTE: code.key}
 
     def write(operands: list[Any], types: list[Any]) -> Any:
         operands = operands + [stablehlo.write(block, {})[0] for block in ballast]
         return stablehlo.custom_call(bridge.TARGET, operands, types, attributes, aliases)
 
     return Writer(write, code)
-
-
-def _is_long(function: Block) -> bool:
-    """Whether a call is likely to dwarf the 0.1 ms that it costs to hand it to another thread."""
-    size = sum(value.tile.nbytes for value in (*function.arguments, *function.results))
-    loops = any(op.kind is ops.while_ for op in function.ops)
-    return size >= (LONG_LOOP if loops else LONG_PASS)
-
-
-def _ballast() -> Block:
-    """An operand that no kernel reads, and that makes XLA run the program in the background.
-
-    XLA runs a program of under 1,000 flops on the caller's thread, and counts none for our calls.
-    Python could then neither go on meanwhile, nor take a Ctrl-C.
-    """
-    b = Builder()
-    numbers = b(ops.iota, shape=(2048,), dtype=F32, axis=0)
-    return b.finish([b(ops.multiply, numbers, numbers)])
 
 
 def _for_gpu(region: Region, aliases: Aliases, options: Options) -> Writer | None:
@@ -246,12 +231,19 @@ def _for_gpu(region: Region, aliases: Aliases, options: Options) -> Writer | Non
 
 
 def _replace(
-    region: Region, writer: Writer, program: frontend.Program, handles: dict[Any, Any]
+    region: Region, writer: Writer, program: frontend.Program, handles: dict[Any, Any], name: str
 ) -> None:
     before = region.before.origin.outermost if region.before else program.terminators[region.block]
     old = [handles[value] for value in region.outputs]
-    with ir.InsertionPoint(before), region.function.ops[-1].origin.outermost.location:
+    with ir.InsertionPoint(before), _renamed(_last_op(region).origin.outermost.location, name):
         results = writer.write([handles[value] for value in region.inputs], [x.type for x in old])
     for value, replaced, result in zip(region.outputs, old, results, strict=True):
         stablehlo.replace_uses_from(replaced, result, before)
         handles[value] = result
+
+
+def _renamed(location: Any, name: str) -> Any:
+    """XLA names an op after its location, and profilers show that name."""
+    while isinstance(location, ir.NameLoc):
+        location = location.child_loc
+    return ir.Location.name(f"stridewise_{name}", location)

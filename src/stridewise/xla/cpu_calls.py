@@ -1,0 +1,101 @@
+"""A region as one call of a kernel for the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from stridewise.ir import F32, Block, Builder, ops
+from stridewise.lower.cpu.plans import Nests, lower
+from stridewise.passes.partition import Region
+from stridewise.pipeline import cpu, progress
+from stridewise.pipeline.options import Options
+from stridewise.pipeline.regions import Candidate
+from stridewise.runtime import cache
+from stridewise.schedule import data
+
+if TYPE_CHECKING:
+    from stridewise.runtime.bridge import Lease
+
+LONG_LOOP, LONG_PASS = 2 << 20, 64 << 20  # bytes of a call's operands and results
+
+# By the name that `Options.schedules` gives: for the key of each region, its schedule as text.
+_schedules: dict[str, Mapping[str, str]] = {"": {}}
+
+
+def name_schedules(schedules: Mapping[str, str]) -> str:
+    """A name under which options can ask for these schedules in place of the cost model's."""
+    name = cache.key_of(*(part for pair in sorted(schedules.items()) for part in pair))[:16]
+    _schedules[name] = schedules
+    return name
+
+
+class KernelMaker:
+    """Decides on a region and compiles it. Tuning and profiling each put a subclass in force."""
+
+    def make(
+        self, key: str, candidate: Candidate, region: Region, options: Options
+    ) -> Lease | None:
+        """None if XLA is to run the region."""
+        if schedule := _schedules.get(options.schedules, {}).get(key):
+            candidate.schedule = data.from_text(schedule)
+            return self.load(cache.key_of(key, schedule), candidate, region)
+        verdict = cache.key_of(key, f"declined {region.is_whole} {region.relaid}")
+        if options.fallback and cache.cached(
+            verdict, lambda: candidate.reason_to_decline(region).encode()
+        ):
+            return None
+        return self.load(key, candidate, region)
+
+    def load(self, key: str, candidate: Candidate, region: Region) -> Lease:
+        from stridewise.runtime import bridge  # brings in JAX, which `explain FILE` does not need
+
+        def llvm() -> str:
+            plan = candidate.plan
+            progress.now("making loops")
+            text = cpu.finish(self.lower(candidate), candidate.target)
+            progress.now(f"LLVM is compiling {sum(len(x.nests) for x in plan.groups())} loop nests")
+            return text
+
+        return bridge.load_kernel(key, llvm)
+
+    def lower(self, candidate: Candidate) -> Nests:
+        return lower(candidate.plan, candidate.target)
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        """For what this thread lowers meanwhile."""
+        token = _maker.set(self)
+        try:
+            yield
+        finally:
+            _maker.reset(token)
+
+
+_maker = contextvars.ContextVar[KernelMaker]("maker")
+
+
+def maker() -> KernelMaker:
+    return _maker.get(KernelMaker())
+
+
+def ballast_for(function: Block) -> list[Block]:
+    """An operand that no kernel reads, which makes XLA run a long call in the background.
+
+    XLA runs a program of under 1,000 flops on the caller's thread, and counts none for our calls.
+    Python could then neither go on meanwhile, nor take a Ctrl-C.
+    """
+    if not _is_long(function):
+        return []
+    b = Builder()
+    numbers = b(ops.iota, shape=(2048,), dtype=F32, axis=0)
+    return [b.finish([b(ops.multiply, numbers, numbers)])]
+
+
+def _is_long(function: Block) -> bool:
+    """Whether a call is likely to dwarf the 0.1 ms that it costs to hand it to another thread."""
+    size = sum(value.tile.nbytes for value in (*function.arguments, *function.results))
+    loops = any(op.kind is ops.while_ for op in function.ops)
+    return size >= (LONG_LOOP if loops else LONG_PASS)
