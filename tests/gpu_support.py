@@ -10,6 +10,9 @@ import pytest
 from support import assert_close, read, stablehlo
 
 import stridewise as sw
+from stridewise.backend import cuda
+from stridewise.emulator.launches import Geometry, Program
+from stridewise.emulator.memory import Span, set_apart
 from stridewise.ir import verify
 from stridewise.pipeline import cpu, gpu
 from stridewise.pipeline.options import Options
@@ -72,6 +75,22 @@ def ptx_of(program):
 
 def assembled(program, arch="sm_90"):
     return [nvidia.assemble(text, arch) for text in ptx_of(program)]
+
+
+def emulate_ptx(program, geometry, arguments, **options):
+    """Runs it on contiguous arrays, which it may write, and on 0-d numbers."""
+    arguments = list(arguments)
+    spans = (Span(x.ctypes.data, x.nbytes, x.flags.writeable) for x in arguments)
+    memory = set_apart(spans, cuda.ALIGNMENT)
+    pairs = zip(memory, arguments, strict=True)
+    words = [at if x.ndim else int.from_bytes(x.tobytes(), "little") for at, x in pairs]
+    program.launch(geometry, words, memory, **options)
+
+
+def emulate(kernel, arguments, **options):
+    program = Program(to_ptx(kernel, emulated=True), cuda.ENTRY)
+    geometry = Geometry(kernel.grid, kernel.block, kernel.shared_bytes)
+    emulate_ptx(program, geometry, arguments, **options)
 
 
 def for_cuda(jitted, *args):

@@ -1,14 +1,13 @@
 """A stand-in for `cuda.bindings.driver` whose GPUs are the emulator, and arrays on those."""
 
 import ctypes
-import dataclasses
 import enum
-import re
 import types
 
 import numpy as np
 
-from stridewise.emulator.interpreter import Span, emulate
+from stridewise.emulator.launches import Geometry, Program
+from stridewise.emulator.memory import Span
 from stridewise.tile import buffers
 
 CUresult = enum.IntEnum("CUresult", {"CUDA_SUCCESS": 0, "CUDA_ERROR_INVALID_VALUE": 1})
@@ -43,7 +42,7 @@ class Driver:
     CUstream = int
 
     def __init__(self, capabilities):
-        self.capabilities, self.kernels = capabilities, {}  # the kernels by their PTX
+        self.capabilities = capabilities
         self.is_ready, self.contexts, self.memory = False, [], {}
         self.modules, self.launches, self.queued, self.filled = [], [], {}, []
 
@@ -90,7 +89,7 @@ class Driver:
         return OK, self.modules[-1]
 
     def cuModuleGetFunction(self, module, name):
-        assert f".entry {name.decode()}(" in module.ptx
+        module.program = Program(module.ptx, name.decode())
         return OK, module
 
     def cuFuncSetAttribute(self, function, attribute, value):
@@ -100,19 +99,17 @@ class Driver:
 
     def cuLaunchKernel(self, function, *rest):
         *sizes, shared, stream, parameters, extra = rest
-        kernel = dataclasses.replace(self.kernels[function.ptx], grid=tuple(sizes[:3]))
-        assert (function.context, extra) == (self.contexts[-1], 0)
-        assert kernel.shared_bytes <= shared <= function.shared
-        assert f".reqntid {', '.join(map(str, sizes[3:]))}" in function.ptx
-        widths = re.findall(r"\.param \.[a-z](\d+) kernel_param", function.ptx)
-        pointers = (ctypes.c_void_p * len(widths)).from_address(parameters)
-        arguments = [
-            np.frombuffer(ctypes.string_at(pointer, int(width) // 8), x.dtype).reshape(())
-            for pointer, width, x in zip(pointers, widths, kernel.function.arguments, strict=True)
+        assert (function.context, extra) == (self.contexts[-1], 0) and shared <= function.shared
+        listing = function.program.listing
+        pointers = (ctypes.c_void_p * len(listing.parameters)).from_address(parameters)
+        words = [
+            int.from_bytes(ctypes.string_at(pointer, listing.sizes[name]), "little")
+            for pointer, name in zip(pointers, listing.parameters, strict=True)
         ]
 
         def run():
-            emulate(kernel, arguments, [Span(at, x.nbytes, True) for at, x in self.memory.items()])
+            memory = [Span(at, x.nbytes, True) for at, x in self.memory.items()]
+            function.program.launch(Geometry(sizes[:3], sizes[3:], shared), words, memory)
 
         self.launches.append((function.context, stream))
         return self._later(stream, run)

@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "frontend": {"index", "ir"},
     "passes": {"index", "ir"},
     "target": set(),
-    "emulator": {"index", "ir"},
+    "emulator": {"index", "ir", "runtime"},
     "stages": {"index", "ir", "passes", "target"},
     "schedule": {"index", "ir", "passes", "target", "stages"},
     "lower": {"index", "ir", "passes", "target", "stages", "schedule"},

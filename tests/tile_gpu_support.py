@@ -39,7 +39,7 @@ def on_the_gpu(kernel, grid, args):
 def launch_on_copies(kernel, stream, grid, binding, target=None):
     """As `devices.launch`, for host arrays, which go to GPU 0 and back at the same alignment."""
     regions = []
-    for start, size, _ in sorted(span for span in devices.spans(binding) if span.size):
+    for start, size, *_ in sorted(span for span in devices.spans(binding) if span.size):
         if regions and start < regions[-1].stop:
             regions[-1] = range(regions[-1].start, max(regions[-1].stop, start + size))
         else:
@@ -60,7 +60,7 @@ def launch_on_copies(kernel, stream, grid, binding, target=None):
             rows = np.array([[places[place], *sizes] for place, *sizes in table.tolist()])
             places[table.ctypes.data // 8] = queue.upload(rows) // 8
         kernel.launch(queue, grid, [places.get(word, word) for word in binding.words])
-        for start, size, writeable in devices.spans(binding):
+        for start, size, writeable, _ in devices.spans(binding):
             if writeable and size:
                 queue.download(moved(start), bytes_at(start, size))
 

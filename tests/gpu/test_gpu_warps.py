@@ -7,12 +7,11 @@ import random
 import numpy as np
 import pytest
 from gpu_broadcasts import KERNELS, assembled, placed
-from gpu_support import needs_assembler, program_of
+from gpu_support import emulate, needs_assembler, program_of
 from support import noise
 from uniformity import is_uniform
 
 import stridewise as sw
-from stridewise.emulator.interpreter import emulate
 from stridewise.errors import VerificationError
 from stridewise.ir import F32, I32, I64, Buffer, Builder, ops, verify
 from stridewise.ir.ops import WARP, Kernel
@@ -83,7 +82,7 @@ def test_what_lanes_part_ways_over_varies():
 
 
 def run(kernel, *arguments):
-    buffers = [np.array(x) if np.ndim(x) else np.int32([[x]]) for x in arguments]
+    buffers = [np.array(x) if np.ndim(x) else np.array(x, np.int32) for x in arguments]
     emulate(kernel, buffers)
     return buffers
 
@@ -170,13 +169,14 @@ def misses_a_barrier(b, memory, thread):
 
 
 def reads_beyond(b, memory, thread):
-    b(ops.load, memory, b.convert(thread, I64), shape=())
+    here = b.convert(thread, I64)
+    b.emit(ops.store, memory, here, b(ops.negate, b(ops.load, memory, here, shape=())))
 
 
 def lacks_a_barrier(b, memory, thread):
-    shared = b(ops.shared, size=64, dtype=I32)
-    b.emit(ops.store, shared, b.convert(thread, I64), thread)
-    b(ops.load, shared, b.constant(0), shape=())
+    shared = b(ops.shared, size=64, dtype=F32)
+    b.emit(ops.store, shared, b.convert(thread, I64), b.convert(thread, F32))
+    b.emit(ops.store, memory, b.constant(0), b(ops.load, shared, b.constant(0), shape=()))
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def lacks_a_barrier(b, memory, thread):
         (changes_a_value, "changes a value"),
         (shuffles_in_half_a_warp, "mask"),
         (misses_a_barrier, "barrier"),
-        (reads_beyond, "load at 63"),
+        (reads_beyond, "thread 63 of block 0 reads 4 bytes outside .* byte 252 of an array of 252"),
         (lacks_a_barrier, "barrier"),
     ],
 )

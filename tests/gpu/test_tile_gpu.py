@@ -292,7 +292,7 @@ def test_the_emulator_misses_no_barrier_or_wait(monkeypatch, kernel, shape, rest
     assert needed
     for victim in needed:
         broken = dataclasses.replace(whole, function=without(whole.function, victim))
-        monkeypatch.setattr(variant, "kernel", broken)
+        monkeypatch.setattr(variant, "emulated", gpu_kernels.Variant(broken, []).emulated)
         with pytest.raises(VerificationError, match=r"no barrier between them|is copying"):
             emulated(kernel, (1,), args)
 
@@ -302,7 +302,7 @@ def test_the_emulator_faults_on_a_broken_promise_of_bounds():
     def unchecked(x):
         ct.store(x, 0, ct.ones(64, x.dtype), check_bounds=False)
 
-    with pytest.raises(VerificationError, match="store_run leaves the global memory"):
+    with pytest.raises(VerificationError, match=r"writes .* outside the global memory"):
         emulated(unchecked, (1,), (np.zeros(60, np.int32),))
 
 

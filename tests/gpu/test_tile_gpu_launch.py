@@ -19,7 +19,6 @@ from typer.testing import CliRunner
 import stridewise as sw
 import stridewise.tile as ct
 from stridewise.cli.commands import app
-from stridewise.pipeline import ptx
 from stridewise.runtime import driver, nvidia
 from stridewise.tile.jax import InputOutput, OutputPlaceholder, cutile_call
 from stridewise.xla import gpu_launches
@@ -30,14 +29,8 @@ X = np.arange(1000, dtype=np.float32)
 @pytest.fixture
 def cuda(monkeypatch):
     """GPU 0 is an H100, GPU 1 has little shared memory, and GPU 2 is too old."""
-    mock, compile_ptx = Driver([(9, 0), (8, 6), (7, 5)]), ptx.to_ptx
-
-    def recorded(kernel):
-        mock.kernels[text := compile_ptx(kernel)] = kernel
-        return text
-
+    mock = Driver([(9, 0), (8, 6), (7, 5)])
     monkeypatch.delenv("STRIDEWISE_TARGET", raising=False)
-    monkeypatch.setattr(ptx, "to_ptx", recorded)
     monkeypatch.setattr(driver, "_bindings", lambda: mock)
     monkeypatch.setattr(driver, "device", functools.cache(driver.Device))
     yield mock

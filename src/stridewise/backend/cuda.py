@@ -49,9 +49,8 @@ def _register(name: str) -> Emission:
 
 
 def _shuffle(f: Function, op: Op) -> str:
-    mode, lane = ("bfly", op["distance"]) if op.kind is ops.butterfly else ("idx", 0)
-    if op.kind is ops.lane_read:
-        lane = f.names[op.operands[1]]
+    is_butterfly = op.kind is ops.butterfly
+    mode, lane = ("bfly", op["distance"]) if is_butterfly else ("idx", f.names[op.operands[1]])
     operands = "i32 -1", f.typed(op.operands[0]), f"i32 {lane}", "i32 31"
     return f.call("i32", f"llvm.nvvm.shfl.sync.{mode}.i32", *operands)
 
@@ -87,7 +86,6 @@ EMISSIONS: dict[OpKind, Emission] = {
     ops.thread_id: _register("tid"),
     ops.block_id: _register("ctaid"),
     ops.butterfly: _shuffle,
-    ops.warp_broadcast: _shuffle,
     ops.shared: _shared,
     ops.barrier: _barrier,
     ops.exchange: functools.partial(memory.exchange, scope='syncscope("device")'),

@@ -132,7 +132,13 @@ def _store(f: Function, op: Op) -> list[str]:
     words, s = _Words(f, elements[0].dtype, len(elements)), _Statement(f)
     prefix, place = s.guarded(guard), s.address(address, op["offset"])
     sources = _braced([s.take(word) for word in words.pack(elements)])
-    return s.finish(f"{prefix}st.{_SPACES[op['space']]}{words.suffix} {place}, {sources};")
+    text = f"{prefix}st.{_SPACES[op['space']]}{words.suffix} {place}, {sources};"
+    return s.finish(text if op["space"] == "shared" else text + _note(f, op))
+
+
+def _note(f: Function, op: Op) -> str:
+    """Names the tile's access. The emulator lets its threads collide, as a scatter's may."""
+    return f" // access {f.numbers.setdefault(id(op.origin or op), len(f.numbers))}"
 
 
 def _update(f: Function, op: Op) -> list[str]:
@@ -153,7 +159,15 @@ def _update(f: Function, op: Op) -> list[str]:
         )
         return s.finish(f"{{ {' '.join(retried)} }}")
     type = f"{_letter(name, dtype)}{8 * dtype.itemsize}"
-    return s.finish(f"{prefix}{atom}.{name}.{type} $0, {place}, {sources};")
+    note = _note(f, op) if "exchange" in op["op"] else ""  # the others commute
+    return s.finish(f"{prefix}{atom}.{name}.{type} $0, {place}, {sources};{note}")
+
+
+def _broadcast(f: Function, op: Op) -> list[str]:
+    """The emulator holds a shuffle with this comment to changing no value."""
+    s = _Statement(f, ["i32"])
+    text = f"shfl.sync.idx.b32 $0, {s.take(f.typed(op.operands[0]))}, 0, 31, -1; // uniform"
+    return s.finish(text, memory=False)
 
 
 def _letter(atomic: str, dtype: DType) -> str:
@@ -209,5 +223,6 @@ EMISSIONS: dict[OpKind, Emission] = {
     ops.await_copies: lambda f, op: _Statement(f).finish(f"cp.async.wait_group {op['pending']};"),
     ops.load_matrices: _load_matrices,
     ops.warp_mma: _multiply,
+    ops.warp_broadcast: _broadcast,
     ops.fence: lambda f, op: _Statement(f).finish(f"fence.acq_rel.{SCOPES[op['scope']]};"),
 }

@@ -1,1 +1,1 @@
-"""Running a GPU's kernels with no GPU."""
+"""Running PTX with no GPU. Instructions mean what NVIDIA's PTX manual says, not our emitters."""

@@ -1,64 +1,54 @@
-"""Finding data races: threads of a block that access one address with no barrier between them.
+"""Finding data races: two agents access one address, one of them writes, and nothing orders them.
 
-Where there are none, every order in which the block's warps might run gives the same result.
+Where there are none, every order in which the agents might run gives the same result.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from stridewise.errors import VerificationError
 from stridewise.ir.types import NDArray
 
 
-class LoggedAccess(NamedTuple):
-    """One access by some threads. Two with the same nonzero `exemption` do not race."""
+class Access(NamedTuple):
+    """One instruction's. Two with the same nonzero `exemption` do not race."""
 
-    threads: NDArray  # numbered through all blocks
-    addresses: NDArray
+    agents: NDArray  # threads or blocks, by number
+    offsets: NDArray
     size: int
     writes: bool
-    exemption: int = 0
+    exemption: int
 
 
-class Log:
-    """The accesses to one memory since each block's last barrier."""
+def find_race(accesses: Sequence[Access], width: int | None = None) -> tuple[int, int] | None:
+    """Two agents that race. With a `width`, only those in one group of so many are compared."""
+    if not any(access.writes for access in accesses):
+        return None
+    unit = min(access.size for access in accesses)
+    sizes, writes, exemptions = np.repeat(
+        np.array([access[2:] for access in accesses]).T, [len(x.agents) for x in accesses], 1
+    )
+    # Each access is cut into cells of one size, so that two overlap only if they share a cell.
+    counts = sizes // unit
+    which = np.repeat(np.arange(len(counts)), counts)
+    firsts = np.concatenate([x.offsets for x in accesses]) // unit - (counts.cumsum() - counts)
+    cells = firsts[which] + np.arange(len(which))
+    agents = np.concatenate([x.agents for x in accesses])
+    if width:
+        cells += agents[which] // width * (cells.max() + 1)
+    order = np.argsort(cells)
+    starts, which = np.flatnonzero(np.diff(cells[order], prepend=-1)), which[order]
 
-    def __init__(self, name: str, blocks: int, width: int) -> None:
-        self._name, self._blocks, self._width = name, blocks, width
-        self.accesses: list[LoggedAccess] = []
+    def extremes(column: NDArray) -> tuple[NDArray, NDArray]:
+        ordered = column[which]
+        return np.minimum.reduceat(ordered, starts), np.maximum.reduceat(ordered, starts)
 
-    def settle(self, waiting: NDArray) -> None:
-        """The blocks that this mask names have reached a barrier, or their end."""
-        if any(access.writes for access in self.accesses):
-            self._check()
-        masks = ((x, ~waiting[x.threads // self._width]) for x in self.accesses)
-        self.accesses = [
-            x._replace(threads=x.threads[kept], addresses=x.addresses[kept])
-            for x, kept in (() if waiting.all() else masks)
-            if kept.any()
-        ]
-
-    def _check(self) -> None:
-        unit = min(access.size for access in self.accesses)
-        cells = [x.addresses[:, None] // unit + np.arange(x.size // unit) for x in self.accesses]
-        counts = [part.size for part in cells]
-        threads = np.concatenate([np.repeat(x.threads, x.size // unit) for x in self.accesses])
-        keys = np.concatenate(cells, None) * self._blocks + threads // self._width
-        order = np.argsort(keys)
-        starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-
-        def extremes(column: NDArray) -> tuple[NDArray, NDArray]:
-            ordered = column[order]
-            return np.minimum.reduceat(ordered, starts), np.maximum.reduceat(ordered, starts)
-
-        first, last = extremes(threads)
-        _, written = extremes(np.repeat([x.writes for x in self.accesses], counts))
-        least, most = extremes(np.repeat([x.exemption for x in self.accesses], counts))
-        for race in np.flatnonzero((first != last) & written & ((least != most) | (least == 0))):
-            raise VerificationError(
-                f"threads {first[race] % self._width} and {last[race] % self._width} meet in "
-                f"{self._name} memory with no barrier between them"
-            )
+    first, last = extremes(agents)
+    if (first == last).all():
+        return None
+    (_, written), (least, most) = extremes(writes), extremes(exemptions)
+    races = np.flatnonzero((first != last) & (written > 0) & ((least != most) | (least == 0)))
+    return (int(first[races[0]]), int(last[races[0]])) if races.size else None

@@ -12,8 +12,12 @@ def kernel_key(kernel: Kernel, *parts: object) -> str:
     return cache.key_of(to_text(kernel.function), repr((kernel.grid, kernel.block, parts)))
 
 
-def to_ptx(kernel: Kernel, written: int = 0) -> str:
-    key = kernel_key(kernel, "ptx", written, nvidia.find(nvidia.LIBDEVICE))
-    return cache.cached(
-        key, lambda: nvidia.compile_ptx(cuda.to_llvm(kernel, written)).encode()
-    ).decode()
+def to_ptx(kernel: Kernel, written: int = 0, *, emulated: bool = False) -> str:
+    """The emulator gets the same text as a GPU, except that it can do without libdevice."""
+    libdevice = nvidia.libdevice_digest()
+    link = bool(libdevice) or not emulated
+
+    def make() -> bytes:
+        return nvidia.compile_ptx(cuda.to_llvm(kernel, written), link=link).encode()
+
+    return cache.cached(kernel_key(kernel, "ptx", written, libdevice, link), make).decode()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import importlib.util
 import os
 import re
@@ -60,10 +61,18 @@ def _machine() -> Any:
     return target.create_target_machine(cpu=OLDEST, features="+ptx80", opt=3)
 
 
-def compile_ptx(text: str) -> str:
+@functools.cache
+def libdevice_digest() -> str:
+    """Of its content, since an upgrade leaves its path as it was. Empty if it is not here."""
+    path = find(LIBDEVICE)
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path else ""
+
+
+def compile_ptx(text: str, *, link: bool = True) -> str:
+    """Unless it is linked, the PTX calls libdevice's functions by their names."""
     machine, context = _machine(), llvm.create_context()
     modules = [llvm.parse_assembly(text, context)]
-    if "@__nv_" in text:
+    if link and "@__nv_" in text:
         modules.append(llvm.parse_bitcode(_required(LIBDEVICE).read_bytes(), context))
         for function in modules[1].functions:
             if not function.is_declaration:

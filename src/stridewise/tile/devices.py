@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from stridewise.emulator.interpreter import Span
+from stridewise.emulator.memory import Span
 from stridewise.index import Shape
 from stridewise.runtime.driver import Queue
 from stridewise.tile.arguments import Binding

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from stridewise.emulator.interpreter import Span, emulate
 from stridewise.index import Shape
-from stridewise.ir import Op, Tile, Value, ops, to_text
-from stridewise.ir.ops import Kernel
+from stridewise.ir import Op, Tile, Value, ops
 from stridewise.lower.cpu.grid_call import Address
 from stridewise.pipeline.exclusion import exclusive
 from stridewise.pipeline.options import Options
-from stridewise.runtime import bridge, cache, callbacks
+from stridewise.runtime import bridge, callbacks
 from stridewise.tile.gpu_kernels import FOR_THE_EMULATOR, GpuKernel
 from stridewise.xla import gpu_launches
 
@@ -41,24 +38,13 @@ def target_of(
         [1] * len(buffers), options
     )
     launched = dataclasses.replace(made.kernel, grid=(1, 1, 1) if 0 in grid else grid)
-    if options.target == "emulator":
-        key = cache.key_of(to_text(launched.function), repr((launched.grid, buffers)))
-        callbacks.register(key, functools.partial(_emulate, launched, buffers))
-        return callbacks.TARGET, {bridge.KEY_ATTRIBUTE: key}
+    launch = Op(ops.launch, list(map(Value, buffers)), {"kernel": launched, "written": 0})
     with exclusive():
-        fields = gpu_launches.ptx_call(
-            Op(ops.launch, list(map(Value, buffers)), {"kernel": launched, "written": 0})
-        )
-    fields["shared_mem_bytes"] = launched.shared_bytes
+        fields = gpu_launches.ptx_call(launch, emulated=options.target == "emulator")
+        if options.target == "emulator":
+            sizes = [buffer.nbytes for buffer in buffers]
+            key = gpu_launches.emulate_call(fields, sizes, independent=False)
+            return callbacks.TARGET, {bridge.KEY_ATTRIBUTE: key}
     return gpu_launches.PTX_CALL, {
         name: x if isinstance(x, str) else np.int32(x) for name, x in fields.items()
     }
-
-
-def _emulate(
-    kernel: Kernel, buffers: Sequence[Tile], operands: list[int], results: list[int]
-) -> None:
-    addresses = [address or 0 for address in (*operands, *results)]
-    pairs = enumerate(zip(addresses, buffers, strict=True))
-    memory = [Span(address, tile.nbytes, k >= len(operands)) for k, (address, tile) in pairs]
-    emulate(kernel, [np.array(address, np.int64) for address in addresses], memory)

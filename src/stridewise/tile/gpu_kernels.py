@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stridewise.backend import cuda
-from stridewise.emulator.interpreter import Span, emulate
+from stridewise.emulator.launches import Geometry, Program
+from stridewise.emulator.memory import Span
 from stridewise.errors import UnsupportedError
 from stridewise.index import Shape
 from stridewise.ir import I32, INDEX, Block, Builder, NDArray, Value, ops
@@ -44,6 +46,11 @@ class Variant:
     kernel: Kernel
     decisions: list[str]  # on broadcasts
     loaded: dict[driver.Device, driver.Function] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def emulated(self) -> Program:
+        with exclusive():
+            return Program(ptx.to_ptx(self.kernel, emulated=True), cuda.ENTRY)
 
 
 class GpuKernel:
@@ -96,12 +103,11 @@ class GpuKernel:
         memory: Sequence[Span],
         traffic: Counter[str] | None = None,
     ) -> None:
-        kernel = self.variant(words, FOR_THE_EMULATOR).kernel
-        status = np.zeros(1, I32)
+        variant, status = self.variant(words, FOR_THE_EMULATOR), np.zeros(1, I32)
         words = [*words, *[status.ctypes.data] * bool(self.checks)]
         memory = [*memory, Span(status.ctypes.data, status.nbytes, True)]
-        arguments = _typed(kernel.function, words)
-        emulate(dataclasses.replace(kernel, grid=grid), arguments, memory, traffic)
+        geometry = Geometry(grid, variant.kernel.block, variant.kernel.shared_bytes)
+        variant.emulated.launch(geometry, words, memory, traffic=traffic)
         assertions.report(self.checks, int(status[0]))
 
     def launch(self, queue: driver.Queue, grid: Shape, words: Sequence[int]) -> None:

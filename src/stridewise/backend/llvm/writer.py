@@ -79,6 +79,7 @@ class Function:
         self.module = module
         self.names: dict[Value, str] = {}
         self.literals: set[Value] = set()  # those whose name is their value, in any function
+        self.numbers: dict[object, int] = {}  # of things that comments refer to
         self.label = "entry"
         self._serials = itertools.count()
         self._allocations: list[str] = []

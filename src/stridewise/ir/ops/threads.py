@@ -1,6 +1,6 @@
 """The ops of a GPU's threads, and of the host program that launches them.
 
-Threads mean nothing one at a time, so their meanings are in `ir.emulator`.
+Threads mean nothing one at a time, so these have no meaning on NumPy: `emulator` runs their PTX.
 """
 
 from __future__ import annotations
@@ -124,7 +124,7 @@ close_copies = OpKind("close_copies", list, _together, pure=False)
 await_copies = OpKind("await_copies", lambda pending: [], _together, pure=False)
 
 # PTX's `ldmatrix`, and its `mma.sync` of 16 rows, 8 columns and 32 bytes in depth, whose operands
-# are a lane's elements of the three matrices. `ir.fragments` says which those are.
+# are a lane's elements of the three matrices. The PTX manual's tables say which those are.
 load_matrices = OpKind("load_matrices", _infer_matrices, _together, pure=False)
 warp_mma = OpKind("warp_mma", _infer_warp_mma, _together, pure=False)
 

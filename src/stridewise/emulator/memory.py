@@ -1,0 +1,245 @@
+"""A launch's memory: what may be touched, where it lies on the host, and who has touched it."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from stridewise.emulator.races import Access, find_race
+from stridewise.emulator.syntax import WINDOWS, Variable
+from stridewise.errors import VerificationError
+from stridewise.ir import U8, NDArray
+from stridewise.ir.ops import WARP
+
+BANKS, SECTOR = 32, 32
+
+# Numbers of every width from these bytes are NaNs, or integers far from zero.
+_GARBAGE = (np.random.default_rng(0).integers(1 << 16, size=1021, dtype="u2") | 0x7FF1).view(U8)
+_APART, _SPACING = 5 << 57, 1 << 44
+_READ_ONLY_CACHE = -1  # counts as a block of its own
+
+
+class Span(NamedTuple):
+    """Some of the host's memory that a kernel may access."""
+
+    start: int
+    size: int
+    writeable: bool
+    # Whether an aligned load or compare-and-swap that starts inside may end outside, which no GPU
+    # faults on. LLVM rounds a run of small loads up to a vector, and swaps a byte within its word.
+    padded: bool = False
+
+
+def set_apart(spans: Iterable[Span], alignment: int) -> dict[int, Span]:
+    """By addresses that are only so aligned, and too far apart for one to run into another."""
+    return {_APART + k * _SPACING + alignment: span for k, span in enumerate(spans)}
+
+
+def garbage(size: int) -> NDArray:
+    return np.tile(_GARBAGE, size // len(_GARBAGE) + 1)[:size]
+
+
+@functools.cache
+def _host(size: int) -> NDArray:
+    """So many bytes from each address of the process but 0, which NumPy refuses."""
+    layout = {"shape": (1 << 56,), "strides": (1,), "typestr": f"|V{size}", "data": (1, False)}
+    return np.asarray(types.SimpleNamespace(__array_interface__={**layout, "version": 3}))
+
+
+def read(places: NDArray, size: int) -> NDArray:
+    """So many bytes from each of these addresses of the host, as one element."""
+    data: NDArray = _host(size)[places - 1]
+    return data
+
+
+def write(places: NDArray, data: NDArray) -> None:
+    """`data` is contiguous, and has the same number of bytes for each place."""
+    cells = _host(data.nbytes // len(places))
+    cells[places - 1] = data.reshape(-1).view(cells.dtype)
+
+
+class Use(NamedTuple):
+    """How an instruction accesses memory."""
+
+    space: str  # empty for a generic address
+    size: int
+    writes: bool = False
+    # Accesses of global memory with the same nonempty name may meet. In shared memory, atomics may.
+    exemption: str = ""
+    is_atomic: bool = False
+    is_guess: bool = False  # plain loads may race with it, as they do to start a compare-and-swap
+    is_cached: bool = False  # nothing may write those bytes during the launch
+
+
+@dataclass(eq=False)
+class _Region:
+    space: str
+    start: int  # a generic address
+    span: Span
+    owner: NDArray | None = None  # of the host's memory, if the kernel declared it
+
+
+@dataclass
+class GlobalMemory:
+    """It lasts for a launch. With `independent` blocks, none may touch what another writes."""
+
+    regions: list[_Region]
+    independent: bool
+    traffic: Counter[str] | None
+    log: defaultdict[_Region, list[Access]] = field(default_factory=lambda: defaultdict(list))
+    exemptions: dict[str, int] = field(default_factory=lambda: {"": 0})
+
+    @staticmethod
+    def of(
+        spans: Iterable[tuple[int, Span]],
+        variables: Sequence[Variable],
+        independent: bool,
+        traffic: Counter[str] | None,
+    ) -> GlobalMemory:
+        # Of two spans that overlap, the one that can be written is found, and its accesses logged.
+        ordered = sorted(spans, key=lambda pair: not pair[1].writeable)
+        regions = [_Region("global", address, span) for address, span in ordered]
+        for space, address, size, initial in variables:
+            if space in ("global", "const"):
+                data = np.frombuffer(bytearray(initial.ljust(size or 0, b"\0")), U8)
+                span = Span(data.ctypes.data, data.nbytes, space == "global")
+                regions.append(_Region(space, WINDOWS[space] + address, span, data))
+        return GlobalMemory(regions, independent, traffic)
+
+    def finish(self) -> None:
+        for accesses in self.log.values():
+            if not self.independent and all(x.agents[0] == 0 for x in accesses):
+                continue
+            if race := find_race(accesses):
+                if race[0] == _READ_ONLY_CACHE:
+                    raise VerificationError("the kernel writes memory that it loads as read-only")
+                raise VerificationError(f"blocks {race[0]} and {race[1]} meet in global memory")
+
+
+class Memory:
+    """What some blocks see. Their threads are numbered through, `width` to a block."""
+
+    def __init__(
+        self,
+        outer: GlobalMemory,
+        variables: Sequence[Variable],
+        shared_bytes: int,
+        blocks: range,
+        width: int,
+    ) -> None:
+        self._outer, self._blocks, self._width = outer, blocks, width
+        regions = list(outer.regions)
+        for space, address, size, _ in variables:
+            if space in ("shared", "local"):
+                size = shared_bytes if size is None else size
+                data = garbage(size * len(blocks) * (width if space == "local" else 1))
+                span = Span(data.ctypes.data, size, True)
+                regions.append(_Region(space, WINDOWS[space] + address, span, data))
+        self._regions = {space: [x for x in regions if x.space == space] for space in WINDOWS}
+        self._regions[""] = regions
+        self._log = defaultdict[_Region, list[Access]](list)  # since each block's last barrier
+
+    def locate(self, use: Use, threads: NDArray, addresses: NDArray) -> NDArray:
+        """Checks an access by one or more threads, and gives its addresses on the host."""
+        window = WINDOWS.get(use.space, 0)
+        low, high = int(addresses.min()), int(addresses.max())
+        for region in self._regions[use.space]:
+            start, span = region.start - window, region.span
+            reach = 1 if span.padded and (use.is_guess or not use.writes) else use.size
+            inside = start <= low and high + reach <= start + span.size
+            if inside and (span.writeable or not use.writes):
+                break
+        else:
+            if low == high:
+                raise self._stray(use, int(threads[0]), low + window)
+            places, lower = np.empty_like(addresses), addresses <= (low + high) // 2
+            for part in lower, ~lower:
+                places[part] = self.locate(use, threads[part], addresses[part])
+            return places
+        if np.bitwise_or.reduce(addresses) % use.size:
+            thread = int(threads[np.argmax(addresses % use.size)])
+            raise VerificationError(f"{self._act(use, thread)} that are misaligned")
+        if region.space == "local":
+            return np.asarray(addresses + (span.start - start) + threads * span.size)
+        if span.writeable:
+            self._record(use, region, threads, addresses - (start - start % 16))
+        is_shared = region.space == "shared"
+        if self._outer.traffic is not None and (is_shared or region.owner is None):
+            self._outer.traffic.update(_cost(threads, addresses, use.size, is_shared))
+        places = addresses + (span.start - start)
+        return places + threads // self._width * span.size if is_shared else places
+
+    def _record(self, use: Use, region: _Region, threads: NDArray, offsets: NDArray) -> None:
+        if region.space == "shared":
+            self._log[region].append(Access(threads, offsets, use.size, use.writes, use.is_atomic))
+            return
+        outer = self._outer
+        exemption = outer.exemptions.setdefault(use.exemption, len(outer.exemptions))
+        access = Access(threads, offsets, use.size, use.writes and not use.is_guess, exemption)
+        if use.is_cached:
+            blocks = np.broadcast_to(_READ_ONLY_CACHE, threads.shape)
+        else:
+            self._log[region].append(access)
+            if outer.independent:
+                blocks = threads // self._width + self._blocks.start
+            elif use.writes:
+                blocks = np.broadcast_to(0, threads.shape)
+            else:
+                return
+        outer.log[region].append(access._replace(agents=blocks))
+
+    def settle(self, arrived: NDArray) -> None:
+        """The blocks that this mask names have reached a barrier, or their end."""
+        log, self._log = self._log, defaultdict(list)
+        for region, accesses in log.items():
+            if race := find_race(accesses, self._width):
+                raise VerificationError(
+                    f"threads {race[0] % self._width} and {race[1] % self._width} meet in "
+                    f"{region.space} memory with no barrier between them"
+                )
+            for x in () if arrived.all() else accesses:
+                if (kept := ~arrived[x.agents // self._width]).any():
+                    self._log[region].append(Access(x.agents[kept], x.offsets[kept], *x[2:]))
+
+    def text(self, address: int) -> str:
+        """The C string at a generic address in global memory."""
+        for region in self._outer.regions:
+            if 0 <= (offset := address - region.start) < region.span.size:
+                rest = read(np.array([region.span.start + offset]), region.span.size - offset)
+                return rest.tobytes().partition(b"\0")[0].decode(errors="replace")
+        raise VerificationError(f"there is no string at {address:#x}")
+
+    def _act(self, use: Use, thread: int) -> str:
+        block, own = divmod(thread, self._width)
+        verb = "writes" if use.writes else "reads"
+        return f"thread {own} of block {self._blocks[block]} {verb} {use.size} bytes"
+
+    def _stray(self, use: Use, thread: int, address: int) -> VerificationError:
+        def distance(region: _Region) -> int:
+            return max(region.start - address, address + 1 - region.start - region.span.size)
+
+        message = f"{self._act(use, thread)} outside the {use.space or 'global'} memory"
+        message += f" that it may {'write' if use.writes else 'read'}"
+        if nearest := min(self._regions[use.space], key=distance, default=None):
+            kind = "an" if nearest.span.writeable else "a read-only"
+            message += f": at byte {address - nearest.start} of {kind} array of {nearest.span.size}"
+        return VerificationError(message)
+
+
+def _cost(threads: NDArray, addresses: NDArray, size: int, is_shared: bool) -> dict[str, int]:
+    """Shared memory serves 128 bytes' worth of lanes at once, global memory a warp's sectors."""
+
+    def distinct(groups: NDArray, places: NDArray) -> int:
+        return len({*zip(groups.tolist(), places.tolist(), strict=True)})
+
+    if not is_shared:
+        used, sectors = (distinct(threads // WARP, addresses // unit) for unit in (1, SECTOR))
+        return {"bytes used": size * used, "bytes moved": SECTOR * sectors}
+    phases, words = threads // min(WARP, 4 * BANKS // size), addresses // 4
+    return {"bank conflicts": distinct(phases, words) - distinct(phases, words % BANKS)}
