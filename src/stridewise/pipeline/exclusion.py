@@ -10,9 +10,10 @@ from collections.abc import Iterator
 
 _lock = threading.RLock()
 # A fork waits for the lock. Otherwise the child could inherit it held, with no thread to free it.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib.resources
 import os
+import sys
 import threading
 import time
 import weakref
@@ -14,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from stridewise.errors import UnsupportedError
 from stridewise.runtime import cache, machine
 
 IDLE_SECONDS = 5.0  # memory that was not used for a whole period this long goes back to the system
@@ -63,6 +65,12 @@ def words(address: int) -> Any:
     return ctypes.cast(address, ctypes.POINTER(ctypes.c_uint64))
 
 
+def obstacle() -> str:
+    """Why our machine code cannot run on this system, if so."""
+    is_unix = sys.platform != "win32" and hasattr(os, "register_at_fork")
+    return "" if is_unix else "Stridewise's machine code does not run on Windows, except under WSL"
+
+
 @functools.cache
 def _handler() -> machine.Library:
     image = cache.cached_object(cache.key_of("handler"), lambda: _SOURCE)
@@ -97,6 +105,8 @@ def handler() -> dict[str, int]:
 
 def load_kernel(key: str, make_llvm: Callable[[], str]) -> Code:
     """It is compiled only if no process has done so before."""
+    if reason := obstacle():
+        raise UnsupportedError(reason)
     if not (code := kernels.get(key)):
         library = machine.Library(cache.cached_object(key, make_llvm), "descriptor")
         code = kernels[key] = Code(library.addresses["descriptor"], library)

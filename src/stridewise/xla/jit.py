@@ -23,6 +23,7 @@ from jax.extend import source_info_util
 
 from stridewise.errors import InputError
 from stridewise.pipeline.options import Options
+from stridewise.runtime import native
 from stridewise.xla import internals, lowering, tuning
 
 # Source locations should name the user's code, and not our wrappers around it.
@@ -72,7 +73,7 @@ def marked_jit(fun: Callable[..., Any], ours: Options, **options: Any) -> Any:
     # that at every call. So a top-level function, which lives on anyway, keeps its wrappers.
     is_top_level = isinstance(fun, types.FunctionType) and "<" not in fun.__code__.co_qualname
     wrap = _remembered_call if is_top_level else _marked_call
-    if ours.tune:
+    if ours.tune and not native.obstacle():
         jitted = _tuned_jit(fun, ours, options | static, static)
     else:
         jitted = internals.plain_jit(wrap(fun, ours, **static), **options | static)
@@ -193,10 +194,10 @@ def traced_afresh(
     """A call as `sw.jit` would trace it, which shares nothing compiled with any other."""
     _watch_for_marks(ours)
     variants = _Variants(fun, static, static)
-    with (
-        variants.winner(ours, args, kwargs) if ours.tune else contextlib.nullcontext(ours) as choice
-    ):
-        return variants.jitted(choice).trace(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        if ours.tune and not native.obstacle():
+            ours = stack.enter_context(variants.winner(ours, args, kwargs))
+        return variants.jitted(ours).trace(*args, **kwargs)
 
 
 def unmarked_jit(fun: Callable[..., Any], **static: Any) -> Any:

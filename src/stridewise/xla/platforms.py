@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +12,16 @@ import jax
 
 from stridewise.errors import UnsupportedError
 from stridewise.pipeline.options import Options
-from stridewise.runtime import nvidia
+from stridewise.runtime import native, nvidia
 
 
 def on_platforms(options: Options, platforms: Sequence[str]) -> Options | None:
     """The options with their target settled, or None if XLA is to run all of the program."""
+    if reason := native.obstacle():
+        if not options.fallback:
+            raise UnsupportedError(f"{reason}. With fallback=True, XLA runs the program.")
+        _warn_once(f"{reason}. XLA runs the program instead.")
+        return None
     platform = " and ".join(platforms)
     target = platform if options.target == "auto" else options.target
     missing, arch = [], gpu_architecture() if target == "cuda" else None
@@ -32,6 +39,11 @@ def on_platforms(options: Options, platforms: Sequence[str]) -> Options | None:
     if options.fallback and options.target == "auto":
         return None
     raise UnsupportedError(f'target="{options.target}": {", and ".join(missing)}')
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def gpu_architecture() -> str | None:

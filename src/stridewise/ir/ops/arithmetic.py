@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -96,7 +97,8 @@ def _fused(a: NDArray, b: NDArray, c: NDArray) -> Any:
     """A double holds the product of narrower floats. That of doubles needs the C library."""
     if a.dtype != np.float64:
         return a.astype(np.float64) * b + c
-    fma = ctypes.CFUNCTYPE(*[ctypes.c_double] * 4)(("fma", ctypes.CDLL(None)))
+    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    fma = ctypes.CFUNCTYPE(*[ctypes.c_double] * 4)(("fma", library))
     return np.vectorize(fma, otypes=[np.float64])(a, b, c)
 
 
