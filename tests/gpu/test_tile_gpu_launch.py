@@ -1,6 +1,7 @@
 """The ways to a GPU: `ct.launch` through a mock of the driver, `cutile_call`, and the commands."""
 
 import functools
+import gc
 import importlib
 import json
 import sys
@@ -12,13 +13,15 @@ import pytest
 import test_tile_gpu_layouts as layouts
 from gpu_support import needs_assembler
 from jax.experimental.topologies import get_topology_desc
-from mock_driver import Driver
+from mock_driver import CUresult, Driver, by_interface, torch_stand_in
 from test_gpu_code import H100
+from tile_gpu_support import lowered
 from typer.testing import CliRunner
 
 import stridewise as sw
 import stridewise.tile as ct
 from stridewise.cli.commands import app
+from stridewise.pipeline import ptx
 from stridewise.runtime import driver, nvidia
 from stridewise.tile.jax import InputOutput, OutputPlaceholder, cutile_call
 from stridewise.xla import gpu_launches
@@ -34,7 +37,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(driver, "_bindings", lambda: mock)
     monkeypatch.setattr(driver, "device", functools.cache(driver.Device))
     yield mock
-    assert not mock.contexts
+    assert not mock.contexts and not mock.mode
 
 
 @ct.kernel
@@ -78,12 +81,100 @@ def test_a_kernel_is_loaded_once_for_each_device_and_alignment(cuda):
     assert loaded == [("0", True), ("1", True), ("0", False)]
 
 
-def test_the_table_of_a_list_goes_to_the_device_and_is_freed(cuda):
-    @ct.kernel
-    def totals(arrays, out):
-        tile = ct.load(arrays[ct.bid(0)], 0, 64, padding_mode=ct.PaddingMode.ZERO)
-        ct.store(out, ct.bid(0), ct.sum(tile))
+@ct.kernel
+def totals(arrays, out):
+    tile = ct.load(arrays[ct.bid(0)], 0, 64, padding_mode=ct.PaddingMode.ZERO)
+    ct.store(out, ct.bid(0), ct.sum(tile))
 
+
+@ct.kernel
+def positive(x):
+    ct.assert_(ct.load(x, 0, 8) > 0, "not positive")
+
+
+def test_arrays_may_come_by_the_cuda_array_interface(cuda):
+    x, y = cuda.array(X, 1), cuda.array(0 * X[:500], 1)
+    evens = by_interface(x, shape=(500,), strides=(8,), data=(x.host.ctypes.data, True))
+    ct.launch(None, (2,), scale, (evens, by_interface(y), 2.0, False))
+    empty = by_interface(x, shape=(0,), data=(0, False))
+    ct.launch(None, (2,), totals, ([empty, by_interface(x)], out := cuda.array(X[:2], 1)))
+    cuda.cuStreamSynchronize(0)
+    np.testing.assert_array_equal(y.host, 2 * X[::2])
+    assert (out.host.tolist(), cuda.launches) == ([0, 2016], [("context 1", 0)] * 2)
+
+
+def test_a_launch_waits_for_the_stream_that_an_interface_names(cuda):
+    x, y, z = cuda.array(X), cuda.array(0 * X), cuda.array(0 * X)
+    ct.launch(7, (4,), scale, (x, y, 2.0, False))
+    ct.launch(8, (4,), scale, (by_interface(y, stream=7), z, 3.0, False))
+    cuda.cuStreamSynchronize(8)
+    np.testing.assert_array_equal(z.host, 6 * X)
+
+
+def test_bad_interfaces_are_refused(cuda):
+    x, y = cuda.array(X), cuda.array(X)
+    for entries, error, message in [
+        ({"data": (y.host.ctypes.data, True)}, ValueError, "writes to `y`, which is read-only"),
+        ({"data": (X.ctypes.data, False)}, ValueError, "`y`: its address .* is not in a GPU's"),
+        ({"data": None}, TypeError, "`y`: its __cuda_array_interface__ is malformed"),
+        ({"strides": (4, 4)}, TypeError, "malformed"),
+        ({"shape": (-1,)}, TypeError, "malformed"),
+        ({"typestr": ">f4"}, TypeError, "its dtype >f4 is not supported"),
+        ({"mask": x}, TypeError, "it has a mask"),
+    ]:
+        with pytest.raises(error, match=message):
+            ct.launch(None, (4,), scale, (x, by_interface(y, **entries), 1.0, False))
+    with pytest.raises(ValueError, match="`x` is in the host's memory but `y` is on a GPU"):
+        ct.launch(None, (4,), scale, (X, by_interface(y, shape=(0,)), 1.0, False))
+    assert not cuda.launches
+
+
+def test_a_tensor_need_not_be_on_the_current_gpu(cuda, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", torch := torch_stand_in())
+    x, y = (torch.Tensor(cuda.array(host, 1).host, 1) for host in (X, 0 * X))
+    ct.launch(None, (4,), scale, (x, y, 2.0, False))
+    cuda.cuStreamSynchronize(0)
+    np.testing.assert_array_equal(y.host, 2 * X)
+    cuda.stream_contexts[5] = "context 0"
+    with pytest.raises(ValueError, match="arrays are on GPU 1, but the stream is of another"):
+        ct.launch(5, (4,), scale, (x, y, 2.0, False))
+
+
+def test_a_graph_takes_plain_launches_and_refuses_the_rest(cuda):
+    x, y = cuda.array(X), cuda.array(0 * X)
+    with cuda.capturing(3) as replay:
+        with pytest.raises(RuntimeError, match=r"totals: a list .* CUDA graph.* pass a tuple"):
+            ct.launch(3, (1,), totals, ([x], y))
+        with pytest.raises(sw.Error, match="positive: a kernel with `assert_` cannot be captured"):
+            ct.launch(3, (1,), positive, (x,))
+        ct.launch(3, (4,), scale, (by_interface(x, stream=9), y, 2.0, False))
+    x.host[:] += 1
+    assert len(replay()) == 1
+    np.testing.assert_array_equal(y.host, 2 * X + 2)
+
+
+def test_a_module_is_unloaded_once_nothing_can_run_it(cuda):
+    def modules_after(stream, kernel=scale):
+        ct.launch(stream, (4,), kernel, (x, y, 2.0, False))
+        del kernel
+        gc.collect()
+        return len(cuda.modules)
+
+    x, y = cuda.array(X), cuda.array(0 * X)
+    with cuda.capturing(3) as replay:
+        assert modules_after(3, ct.kernel(scale._pyfunc)) == 1
+    assert modules_after(4, ct.kernel(scale._pyfunc)) == 2
+    assert modules_after(5) == 3  # the launch on stream 4 has yet to run
+    cuda.cuStreamSynchronize(4)
+    with cuda.capturing(6):
+        assert (modules_after(6), modules_after(5)) == (3, 2)
+    assert len(cuda.events) == 1
+    y.host[:] = 0
+    replay()
+    np.testing.assert_array_equal(y.host, 2 * X)
+
+
+def test_the_table_of_a_list_goes_to_the_device_and_is_freed(cuda):
     arrays, out = [cuda.array(X[:n]) for n in (5, 64, 9)], cuda.array(X[:3])
     ct.launch(3, (3,), totals, (arrays, out))
     cuda.cuStreamSynchronize(3)
@@ -91,10 +182,6 @@ def test_the_table_of_a_list_goes_to_the_device_and_is_freed(cuda):
 
 
 def test_a_launch_waits_for_its_assertions(cuda):
-    @ct.kernel
-    def positive(x):
-        ct.assert_(ct.load(x, 0, 8) > 0, "not positive")
-
     ct.launch(None, (1,), positive, (cuda.array(X[1:]),))
     with pytest.raises(sw.Error, match=r"launch\.py:\d+: assertion failed: not positive"):
         ct.launch(None, (1,), positive, (cuda.array(X),))
@@ -159,8 +246,9 @@ def test_missing_bindings_are_named(monkeypatch):
 def test_the_mock_has_only_names_of_the_real_bindings():
     real = pytest.importorskip("cuda.bindings.driver")
     assert all(hasattr(real, name) for name in vars(Driver) if name.lower().startswith("cu"))
-    for kind in "CUdevice_attribute", "CUfunction_attribute":
-        for name, number in vars(getattr(Driver, kind)).items():
+    kinds = {k: vars(x) for k, x in vars(Driver).items() if isinstance(x, types.SimpleNamespace)}
+    for kind, numbers in (kinds | {"CUresult": CUresult.__members__}).items():
+        for name, number in numbers.items():
             assert getattr(getattr(real, kind), name) == number
 
 
@@ -188,6 +276,31 @@ def test_cutile_call_is_one_ptx_call_with_its_shapes_compiled_in(monkeypatch, ta
         assert part in text
     assert text.count(".param .u64") == 5  # two operands, two results and the status
     assert "atom.acq_rel.cta.global.add.u32" in text
+
+
+@pytest.mark.parametrize("target", ["cuda", "auto"])
+def test_cutile_call_says_that_a_gpu_is_too_old(monkeypatch, target):
+    def call(x):
+        return cutile_call((4,), scale, (x, OutputPlaceholder(x.shape, x.dtype), 2.0, False))
+
+    monkeypatch.setenv("STRIDEWISE_TARGET", target)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "devices", lambda: [types.SimpleNamespace(compute_capability="7.5")])
+    with pytest.raises(sw.Error, match="scale: the GPU is sm_75, and tile kernels need sm_80"):
+        jax.jit(call).trace(X).lower(lowering_platforms=("cuda",))
+    if target == "auto":  # arrays on the CPU do not care
+        np.testing.assert_array_equal([call(X), jax.vmap(call)(X[None])[0]], [2 * X] * 2)
+
+
+def test_ptx_is_made_again_for_another_libdevice_at_the_same_path(monkeypatch, tmp_path):
+    kernel, library = lowered(scale, (X, X.copy(), 1.0, False)), tmp_path / "libdevice.10.bc"
+    monkeypatch.setattr(nvidia, "find", lambda _: library)
+    monkeypatch.setattr(nvidia, "libdevice_digest", nvidia.libdevice_digest.__wrapped__)
+    texts = iter(["first", "second", "third"])
+    monkeypatch.setattr(nvidia, "compile_ptx", lambda text, link: next(texts))
+    for content, expected in ("old", "first"), ("new", "second"), ("old", "first"):
+        library.write_text(content)
+        assert ptx.to_ptx(kernel) == expected
 
 
 @pytest.mark.skipif(

@@ -6,11 +6,22 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import threading
+import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from stridewise.errors import Error, UnsupportedError
-from stridewise.runtime.nvidia import INSTALL, OLDEST
+from stridewise.runtime.nvidia import INSTALL, OLDEST, is_supported
+
+LEGACY_STREAM = 1  # the handle that names the default stream, as 0 does
+PER_THREAD_STREAM = 2  # names another stream in each thread
+
+
+class CaptureError(UnsupportedError, RuntimeError):
+    """What cannot go into a CUDA graph, for which cuTile raises a RuntimeError."""
 
 
 @functools.cache
@@ -32,6 +43,28 @@ def _call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+def require_supported(gpu: str, arch: str) -> None:
+    if not is_supported(arch):
+        raise UnsupportedError(f"{gpu} is {arch}, and tile kernels need {OLDEST} or later")
+
+
+def ordinal_of(address: int) -> int | None:
+    """The GPU whose memory this is, if the driver knows of one."""
+    _call("cuInit", 0)
+    attribute = _bindings().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    status, ordinal = _bindings().cuPointerGetAttribute(attribute, address)
+    return None if status else int(ordinal)
+
+
+@dataclass
+class _Module:
+    """Loaded code, and who may still run it."""
+
+    handle: Any
+    last_launches: dict[int, Any] = field(default_factory=dict)  # an event for each stream
+    is_in_graph: bool = False  # which may be replayed at any time
+
+
 class Device:
     """A GPU and its primary context, which is the one that PyTorch, CuPy and JAX use."""
 
@@ -46,21 +79,49 @@ class Device:
                 attributes.CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE,
             )
         )
-        self.arch = f"sm_{major}{minor}"
-        if 10 * major + minor < int(OLDEST[3:]):
-            raise UnsupportedError(
-                f"GPU {ordinal} is {self.arch}, and tile kernels need {OLDEST} or later"
-            )
+        self.ordinal, self.arch = ordinal, f"sm_{major}{minor}"
+        require_supported(f"GPU {ordinal}", self.arch)
         self.context = _call("cuDevicePrimaryCtxRetain", handle)
+        # The garbage collector only lists modules here: it may run at any point of any thread.
+        self.abandoned = deque[_Module]()
+
+    def unload_abandoned(self) -> None:
+        """Those whose launches have all ended. The device's context is current."""
+        # Otherwise, asking about an event would spoil a graph that another thread is capturing.
+        relaxed = _bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        mode = _call("cuThreadExchangeStreamCaptureMode", relaxed)
+        try:
+            with contextlib.suppress(IndexError):  # another thread has taken the rest
+                for _ in range(len(self.abandoned)):
+                    self._unload(self.abandoned.popleft())
+        finally:
+            _call("cuThreadExchangeStreamCaptureMode", mode)
+
+    def _unload(self, module: _Module) -> None:
+        events = module.last_launches.values()
+        if any(_bindings().cuEventQuery(event)[0] for event in events):
+            self.abandoned.append(module)
+        elif not module.is_in_graph:
+            for event in events:
+                _call("cuEventDestroy", event)
+            _call("cuModuleUnload", module.handle)
 
 
 device = functools.cache(Device)
 
 
-class Function(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Function:
+    """Some time after the last reference to this goes, its module is unloaded."""
+
     handle: Any
+    module: _Module
     block: Sequence[int]
     shared_bytes: int
+
+
+def _new_event() -> Any:
+    return _call("cuEventCreate", _bindings().CUevent_flags.CU_EVENT_DISABLE_TIMING)
 
 
 class Queue:
@@ -76,6 +137,8 @@ class Queue:
         queue = Queue(device(ordinal), stream)
         _call("cuCtxPushCurrent", queue.device.context)
         try:
+            if queue.device.abandoned and not queue.is_capturing:
+                queue.device.unload_abandoned()
             yield queue
         finally:
             try:
@@ -84,13 +147,34 @@ class Queue:
             finally:
                 _call("cuCtxPopCurrent")
 
+    @functools.cached_property
+    def is_capturing(self) -> bool:
+        """Whether what is queued goes into a CUDA graph, and does not run."""
+        return bool(_call("cuStreamIsCapturing", self._stream))
+
+    def refuse_capture(self, what: str, because: str) -> None:
+        if self.is_capturing:
+            raise CaptureError(f"{what} cannot be captured in a CUDA graph, because {because}")
+
+    def wait_for(self, stream: int) -> None:
+        """What is queued from now on runs after what that stream holds.
+
+        A graph cannot depend on work outside it, so its caller must see to that.
+        """
+        if stream != (int(self._stream) or LEGACY_STREAM) and not self.is_capturing:
+            _call("cuEventRecord", event := _new_event(), _bindings().CUstream(stream))
+            _call("cuStreamWaitEvent", self._stream, event, 0)
+            _call("cuEventDestroy", event)
+
     def load(self, ptx: str, entry: str, block: Sequence[int], shared_bytes: int) -> Function:
         module = _call("cuModuleLoadData", ptx.encode() + b"\0")
         handle = _call("cuModuleGetFunction", module, entry.encode())
         # Without this, a launch may ask for only 48 KiB.
         limit = _bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _call("cuFuncSetAttribute", handle, limit, shared_bytes)
-        return Function(handle, block, shared_bytes)
+        function = Function(handle, _Module(module), block, shared_bytes)
+        weakref.finalize(function, self.device.abandoned.append, function.module)
+        return function
 
     def launch(self, function: Function, grid: Sequence[int], words: Sequence[int]) -> None:
         """A word holds an argument's bits in its low bytes."""
@@ -98,9 +182,25 @@ class Queue:
         first = ctypes.addressof(values)
         pointers = (ctypes.c_void_p * len(words))(*range(first, first + ctypes.sizeof(values), 8))
         sizes = *grid, *function.block, function.shared_bytes
-        _call(
-            "cuLaunchKernel", function.handle, *sizes, self._stream, ctypes.addressof(pointers), 0
-        )
+        arguments = function.handle, *sizes, self._stream, ctypes.addressof(pointers), 0
+        try:
+            _call("cuLaunchKernel", *arguments)
+        except Error:
+            if _call("cuStreamGetCtx", self._stream) == self.device.context:
+                raise
+            raise ValueError(
+                f"The arrays are on GPU {self.device.ordinal}, but the stream is of another GPU or "
+                "context: pass a stream of theirs"
+            ) from None
+        if self.is_capturing:
+            function.module.is_in_graph = True
+            return
+        events, stream = function.module.last_launches, int(self._stream)
+        if stream == PER_THREAD_STREAM:
+            stream = -threading.get_ident()
+        if stream not in events:
+            events[stream] = _new_event()
+        _call("cuEventRecord", events[stream], self._stream)
 
     def upload(self, array: Any) -> int:
         """The address of a copy on the device, for what is queued until the queue is closed.

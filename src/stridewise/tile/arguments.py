@@ -163,6 +163,8 @@ class Binding:
             return self._array(value, marks)
         elif kind is int or kind is float or kind is bool or isinstance(value, np.generic):
             return self._scalar(value, marks)
+        elif hasattr(value, "__cuda_array_interface__"):
+            return self._array(value, marks)
         if kind is tuple or (is_record(value) and kind is not AbstractArray):
             return self._group(value, marks, depth + 1)
         if hasattr(kind, "__dataclass_params__") and not kind.__dataclass_params__.frozen:

@@ -1,10 +1,13 @@
-"""Where the elements of an array argument lie: in NumPy's arrays, or behind DLPack."""
+"""Where the elements of an array argument lie: by NumPy, DLPack or CUDA's array interface."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
+import operator
+import sys
 import types
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,7 +18,9 @@ import numpy as np
 from stridewise.frontend.tile import dtypes
 from stridewise.index import Shape
 from stridewise.ir import DType, NDArray
+from stridewise.runtime import driver
 
+ANY_GPU = -1  # the device of an empty array that has no address to tell it by
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _READ_ONLY, _IS_COPIED = 1, 2  # flags of a versioned tensor
 _HEADER = object.__basicsize__
@@ -42,6 +47,7 @@ class Buffer(NamedTuple):
     writeable: bool
     owner: object
     device: int | None = None  # the GPU that it is on, if any
+    stream: int | None = None  # whose work must end before the array is used
 
     def is_copy(self) -> bool:
         """Whether a DLPack producer gave a copy of its array, so that stores would be lost.
@@ -139,6 +145,14 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c
 )
 
 
+def _exportable(source: Any) -> Any:
+    """A context. PyTorch exports a tensor only while that tensor's GPU is the current one."""
+    torch = sys.modules.get("torch")
+    if torch and getattr(source, "is_cuda", False) and isinstance(source, torch.Tensor):
+        return torch.cuda.device(source.device)
+    return contextlib.nullcontext()
+
+
 def _from_dlpack(source: Any, **options: bool) -> Buffer:
     """NumPy's own import refuses bfloat16 and float8."""
     is_jax = type(source).__module__.startswith("jax")
@@ -146,10 +160,11 @@ def _from_dlpack(source: Any, **options: bool) -> Buffer:
         # Stream -1 asks for no waiting: the launch is on the caller's stream. JAX has none to give.
         on_gpu = getattr(source, "__dlpack_device__", lambda: (_CPU,))()[0] in (_CUDA, _MANAGED)
         order = {"stream": -1} if on_gpu and not is_jax else {}
-        try:
-            capsule = source.__dlpack__(max_version=(1, 0), **order, **options)
-        except TypeError:
-            capsule = source.__dlpack__(**order)
+        with _exportable(source):
+            try:
+                capsule = source.__dlpack__(max_version=(1, 0), **order, **options)
+            except TypeError:
+                capsule = source.__dlpack__(**order)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"it cannot be exported by DLPack: {error}") from None
     name = _capsule_name(capsule)
@@ -170,6 +185,24 @@ def _from_dlpack(source: Any, **options: bool) -> Buffer:
     strides = tensor.strides[: tensor.rank] if tensor.strides else _row_major(shape)
     address = tensor.data + tensor.byte_offset
     return Buffer(address, dtype, shape, _in_bytes(strides, dtype), writeable, owner, device)
+
+
+def _from_cuda_interface(source: Any, interface: Any) -> Buffer:
+    try:
+        dtype, (address, is_read_only) = np.dtype(interface["typestr"]), interface["data"]
+        address, shape = operator.index(address), tuple(map(operator.index, interface["shape"]))
+        strides = interface.get("strides") or _in_bytes(_row_major(shape), dtype)
+        strides = tuple(map(operator.index, strides))
+        stream = operator.index(interface.get("stream") or 0)
+        if len(strides) != len(shape) or min(address, stream, *shape) < 0:
+            raise ValueError(f"{shape=}, {strides=}, {address=}, {stream=}")
+    except (KeyError, TypeError, ValueError) as error:
+        raise TypeError(f"its __cuda_array_interface__ is malformed: {error!r}") from None
+    if interface.get("mask") is not None:
+        raise TypeError("it has a mask, which is not supported")
+    if (device := ANY_GPU if 0 in shape else driver.ordinal_of(address)) is None:
+        raise ValueError(f"its address {address:#x} is not in a GPU's memory")
+    return Buffer(address, dtype, shape, strides, not is_read_only, source, device, stream or None)
 
 
 def of_plain_tensor(tensor: Any) -> Buffer | None:
@@ -205,6 +238,8 @@ def locate(array: Any) -> Buffer:
         )
     if buffer := of_plain_tensor(array):
         return buffer
-    if not hasattr(type(array), "__dlpack__"):
+    if hasattr(type(array), "__dlpack__"):
+        return _from_dlpack(array.detach() if getattr(array, "requires_grad", False) else array)
+    if (interface := getattr(array, "__cuda_array_interface__", None)) is None:
         raise TypeError(f"expected an array in memory, not {type(array).__name__}")
-    return _from_dlpack(array.detach() if getattr(array, "requires_grad", False) else array)
+    return _from_cuda_interface(array, interface)

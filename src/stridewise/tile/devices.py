@@ -8,16 +8,22 @@ from stridewise.emulator.memory import Span
 from stridewise.index import Shape
 from stridewise.runtime.driver import Queue
 from stridewise.tile.arguments import Binding
+from stridewise.tile.buffers import ANY_GPU
 from stridewise.tile.gpu_kernels import GpuKernel
 
 
 def _place(device: int | None) -> str:
+    if device == ANY_GPU:
+        return "on a GPU"
     return "in the host's memory" if device is None else f"on GPU {device}"
 
 
 def device_of(binding: Binding) -> int | None:
     """The GPU that all the arrays are on, or None for the host."""
     names = {buffer.device: name for name, _, buffer, _ in binding.arrays}
+    if ANY_GPU in names and None not in names:
+        name = names.pop(ANY_GPU)
+        names = names or {0: name}
     if len(names) > 1:
         listed = " but ".join(f"`{name}` is {_place(device)}" for device, name in names.items())
         raise ValueError(f"A kernel's arrays must all be in one place, and {listed}")
@@ -49,6 +55,11 @@ def launch(kernel: GpuKernel, stream: Any, grid: Shape, binding: Binding, target
         raise ValueError(f"STRIDEWISE_TARGET is {target}, but `{name}` is {_place(device)}")
     else:
         with Queue.open(device or 0, stream_handle(stream)) as queue:
+            if binding.tables:
+                why = "the table of its addresses lasts for one launch: pass a tuple"
+                queue.refuse_capture(f"{kernel.name}: a list of arrays", why)
+            for producer in {x.stream for _, _, x, _ in binding.arrays if x.stream}:
+                queue.wait_for(producer)
             moved = {
                 x.ctypes.data // x.itemsize: queue.upload(x) // x.itemsize for x in binding.tables
             }

@@ -14,7 +14,7 @@ from stridewise.ir import Op, Tile, Value, ops
 from stridewise.lower.cpu.grid_call import Address
 from stridewise.pipeline.exclusion import exclusive
 from stridewise.pipeline.options import Options
-from stridewise.runtime import bridge, callbacks
+from stridewise.runtime import bridge, callbacks, driver
 from stridewise.tile.gpu_kernels import FOR_THE_EMULATOR, GpuKernel
 from stridewise.xla import gpu_launches
 
@@ -33,6 +33,7 @@ def target_of(
     elif jax.default_backend() == "gpu":
         capability: str = jax.devices()[0].compute_capability
         options = dataclasses.replace(options, arch=f"sm_{capability.replace('.', '')}")
+        driver.require_supported(f"{kernel.name}: the GPU", options.arch)
     # XLA cannot launch an empty grid, so that becomes one block that does nothing.
     made = kernel.of_buffers(words, len(buffers), is_idle=0 in grid).variant(
         [1] * len(buffers), options

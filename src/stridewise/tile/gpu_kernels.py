@@ -112,6 +112,9 @@ class GpuKernel:
 
     def launch(self, queue: driver.Queue, grid: Shape, words: Sequence[int]) -> None:
         """Returns at once, unless there are assertions to wait for."""
+        if self.checks:
+            why = "the launch waits to learn whether it failed"
+            queue.refuse_capture(f"{self.name}: a kernel with `assert_`", why)
         variant = self.variant(words, Options(target="cuda", arch=queue.device.arch))
         kernel = variant.kernel
         if queue.device not in variant.loaded:

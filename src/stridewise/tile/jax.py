@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir, partial_eval
 
 from stridewise import ir
+from stridewise.errors import UnsupportedError
 from stridewise.frontend.tile.values import fields_of, is_record, make_record
 from stridewise.index import Shape
 from stridewise.lower.cpu.grid_call import Address, lower_call
@@ -118,6 +119,20 @@ def _lower_keep_loaded(context: Any, *, key: _Key) -> list[Any]:
 mlir.register_lowering(_keep_loaded, _lower_keep_loaded)
 
 
+# JAX traces the code for every platform, and lowers only that for the one that the arrays are on.
+# This op stands for a call that cannot be compiled, and raises the error if it is lowered.
+_refused = Primitive("stridewise_refused")
+_refused.multiple_results = True
+_refused.def_abstract_eval(lambda types, message: types)
+
+
+def _lower_refused(_: Any, *, types: Any, message: str) -> NoReturn:
+    raise UnsupportedError(message)
+
+
+mlir.register_lowering(_refused, _lower_refused)
+
+
 def _load_for_cpu(function: ir.Block, grid: Shape, words: list[Any], buffers: _Buffers) -> _Key:
     """Compile the call, and give the key that XLA finds it by."""
     sizes = tuple(math.prod(x.shape) * x.dtype.itemsize for x in buffers.outputs)
@@ -176,9 +191,16 @@ def cutile_call(grid: tuple[int, ...], kernel: kernels.kernel, args: Sequence[An
             *gpu_calls.target_of(specialization.for_gpus, extents, words, tiles, options), *arrays
         )
 
+    def if_on_gpu(*arrays: Any) -> Any:
+        try:
+            return on_gpu(*arrays)
+        except UnsupportedError as error:
+            types = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in buffers.outputs)
+            return _refused.bind(types=types, message=str(error))
+
     run: Any = on_gpu if options.is_gpu else on_cpu
     if options.target == "auto" and jax.default_backend() == "gpu":
-        run = functools.partial(jax.lax.platform_dependent, cpu=on_cpu, cuda=on_gpu)
+        run = functools.partial(jax.lax.platform_dependent, cpu=on_cpu, cuda=if_on_gpu)
     *results, status = run(*buffers.inputs.values())
     if effects.checks:  # an FFI call of ours cannot fail, so a failed assertion is raised after it
         fail = functools.partial(jax.debug.callback, functools.partial(_fail, effects.checks))

@@ -81,6 +81,7 @@ class _Stopwatch:
         if device is not None:
             byte = np.zeros(1, np.uint8)
             with Queue.open(device, devices.stream_handle(self._stream)) as queue:
+                queue.refuse_capture("A search", "it times launches")
                 if flush:
                     queue.flush_cache()
                 queue.download(queue.upload(byte), byte)  # which waits for the stream
