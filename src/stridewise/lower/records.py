@@ -5,7 +5,8 @@ That takes one load a lane for `points[i]`, where a gather for each coordinate w
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -13,20 +14,21 @@ from stridewise.index import Index
 from stridewise.ir import I64, Builder, Literal, Value, ops
 from stridewise.lower.frame import View
 
+BLOCK = 16  # bytes within which a shuffle is cheap; each lane loads at most so many at once
 LONGEST_RECORD = 16
-MOST_AT_ONCE = 4  # fields
 
 
 def neighbours(view: View, index: Index) -> range | None:
     """The fields that are loaded with this element, if it is a field of a short record."""
-    length = view.shape[-1]
+    length, most = view.shape[-1], BLOCK // view.dtype.itemsize
     if view.trusted or view.strides[-1] != 1 or view.dtype.itemsize < 4:
         return None
     if not index[-1].is_constant or length > LONGEST_RECORD:
         return None
-    first = index[-1].constant // MOST_AT_ONCE * MOST_AT_ONCE
-    fields = range(first, min(first + MOST_AT_ONCE, length))
-    return fields if len(fields) > 1 else None
+    first = index[-1].constant // most * most
+    if length - first == 1:
+        return None
+    return range(first, first + most) if first + most <= length else range(length)[-most:]
 
 
 def each_offset(b: Builder, offsets: Value) -> Iterator[Value]:
@@ -34,19 +36,39 @@ def each_offset(b: Builder, offsets: Value) -> Iterator[Value]:
 
 
 def load(b: Builder, view: View, starts: Value, count: int, field: int) -> Value:
-    """One of the `count` fields that lie at each of the offsets in `starts`."""
+    """One of the `count` fields that lie at each of the offsets in `starts`.
+
+    Records are dealt out so that each is already in the block where its lane will be. Each round
+    of shuffles then keeps the even or the odd elements of two vectors, block by block.
+    """
     (width,), padded = starts.shape, 1 << (count - 1).bit_length()
+    block = BLOCK // view.dtype.itemsize
+    # The mask keeps the load of the last record inside the array.
+    mask = [b(ops.constant, value=Literal(np.arange(padded) < count))] if padded > count else []
+    loaded = [
+        b.remember(
+            (view, offset, count), partial(b, ops.load, view.buffer, offset, *mask, shape=(padded,))
+        )
+        for offset in each_offset(b, starts)
+    ]
+    if width % block:
+        return b(ops.shuffle, *loaded, lanes=tuple(range(field, width * padded, padded)))
+    vectors = [
+        _joined(b, [x for lane, x in enumerate(loaded) if lane % block * padded // block == k])
+        for k in range(padded)
+    ]
+    while len(vectors) > 1:
+        field, parity = divmod(field, 2)
+        halves = (start + side for start in range(0, width, block) for side in (0, width))
+        lanes = tuple(start + k for start in halves for k in range(parity, block, 2))
+        vectors = [
+            b(ops.shuffle, *vectors[k : k + 2], lanes=lanes) for k in range(0, len(vectors), 2)
+        ]
+    return vectors[0]
 
-    def all_records() -> Value:
-        # The mask keeps the load of the last record inside the array.
-        used = Literal(np.arange(padded) < count)
-        mask = [b(ops.constant, value=used)] if padded > count else []
-        offsets = each_offset(b, starts)
-        parts = [b(ops.load, view.buffer, offset, *mask, shape=(padded,)) for offset in offsets]
-        while len(parts) > 1:
-            both = tuple(range(2 * parts[0].tile.size))
-            parts = [b(ops.shuffle, *parts[k : k + 2], lanes=both) for k in range(0, len(parts), 2)]
+
+def _joined(b: Builder, parts: Sequence[Value]) -> Value:
+    if len(parts) == 1:
         return parts[0]
-
-    records = b.remember((view, starts), all_records)
-    return b(ops.shuffle, records, lanes=tuple(range(field, width * padded, padded)))
+    halves = _joined(b, parts[: len(parts) // 2]), _joined(b, parts[len(parts) // 2 :])
+    return b(ops.shuffle, *halves, lanes=tuple(range(sum(half.tile.size for half in halves))))

@@ -225,9 +225,14 @@ def log1p(x: Formula) -> Formula:
 
 def _unless(rare: Formula, result: Formula, kind: OpKind, *operands: Formula) -> Formula:
     """`result`, but from the library in the lanes where `rare` holds."""
+    return _unless_any(rare, result, lambda: result.where(rare, _from_library(kind, *operands)))
+
+
+def _unless_any(rare: Formula, result: Formula, otherwise: Callable[[], Formula]) -> Formula:
+    """`result`, or if `rare` holds in any lane, a formula that is right in all of them."""
     b = result.builder
     with b.region() as slow:
-        slow.results = [result.where(rare, _from_library(kind, *operands)).value]
+        slow.results = [otherwise().value]
     is_needed = b(ops.any_lane, rare.value) if rare.value.shape else rare.value
     return Formula(b, b(ops.case, is_needed, regions=[Block(results=[result.value]), slow]))
 
@@ -369,14 +374,27 @@ def _integer_power(x: Formula, y: Formula) -> Formula:
 
 @ELEMENTARY.on(ops.remainder)
 def remainder(b: Builder, op: Op) -> Value | None:
+    """In a periodic box, |x| stays below 2|y|. Then one subtraction is exact, and enough."""
+    if op.result.dtype not in (F32, F64):
+        return None
+    x, y = (Formula(b, operand) for operand in op.operands)
+    is_near = (abs(x) < 2 * abs(y)) & _is_moderate(y)
+    near = _with_sign(abs(x) - abs(y), x).where(abs(x) < abs(y), x)
+    return _unless_any(~is_near, near, lambda: _long_remainder(x, y)).value
+
+
+def _is_moderate(divisor: Formula) -> Formula:
+    """Then no product with it overflows, and no rest is subnormal, which may be flushed."""
+    extreme = 2.0 ** (np.finfo(divisor.dtype).maxexp * 3 // 4)
+    return (abs(divisor) > 1 / extreme) & (abs(divisor) < extreme)
+
+
+def _long_remainder(x: Formula, y: Formula) -> Formula:
     """|x| - floor(|x| / |y|) * |y|, with the sign of x. It is exact, with or without an FMA.
 
     In float64, a short quotient times a float32, or times half of a float64's bits, is not rounded.
     The division may round up to the next whole number, which leaves a negative rest.
     """
-    if op.result.dtype not in (F32, F64):
-        return None
-    x, y = (Formula(b, operand) for operand in op.operands)
     quotient, divisor = x.apply(ops.floor, abs(x) / abs(y)), abs(y).to(F64)
     parts = [divisor]
     if x.dtype == F64:
@@ -387,10 +405,8 @@ def remainder(b: Builder, op: Op) -> Value | None:
         rest = (-quotient.to(F64)).fma(part, rest)
     rest = rest.to(x.dtype)
     result = _with_sign(abs(rest.where(rest < 0, rest + abs(y))), x).where(abs(x) < abs(y), x)
-    # With such a divisor no product overflows, and no rest is subnormal, which may be flushed.
-    extreme = 2.0 ** (np.finfo(x.dtype).maxexp * 3 // 4)
-    is_usual = (quotient < LARGEST_QUOTIENT) & (abs(y) > 1 / extreme) & (abs(y) < extreme)
-    return _unless(~is_usual, result, ops.remainder, x, y).value
+    is_usual = (quotient < LARGEST_QUOTIENT) & _is_moderate(y)
+    return _unless(~is_usual, result, ops.remainder, x, y)
 
 
 @expansion(ops.sign)

@@ -21,6 +21,7 @@ from stridewise.stages.terms import Array, Func, Term
 MOST_LAYERS = 16
 MOST_COPIES = 8  # private targets of one scatter
 SPARE_BYTES = 256  # after each private copy
+TURNS = 4  # spare rows that take updates in turn; a longer period would widen the vectors
 MOST_FIELDS = 32  # updates that one scatter is unrolled into
 FEWEST_RECORDS = 16
 RUN_UNIT = 1024  # updates; a run is a multiple of this, so that tiles of a row can divide it
@@ -153,7 +154,7 @@ def _push_privately(graph: Graph, op: Op, kind: OpKind, index: Index, fits: Expr
         rows, spare = math.prod(leading), -(-SPARE_BYTES // (math.prod(rest) * dtype.itemsize))
         place = ix.flatten(index[:count], leading)
         if ix.in_bounds(index[count:], rest) is ix.TRUE:
-            turn = ix.mod(ix.position(domain)[0], 1 << spare.bit_length() - 1)
+            turn = ix.mod(ix.position(domain)[0], min(TURNS, 1 << spare.bit_length() - 1))
             place, fits = ix.select(fits, place, rows + turn), ix.TRUE
         index, shape = (place, *index[count:]), (rows + spare, *rest)
         here = (ix.flatten(here[:count], leading), *here[count:])
