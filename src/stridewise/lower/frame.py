@@ -96,6 +96,11 @@ class Frame:
             (self, atom), lambda: self.bounded(self.load(atom.detail, atom.operands), atom)
         )
 
+    def trust(self, lookup: ix.Atom) -> None:
+        """Load an index that is known to be in its range, for the code that follows."""
+        b, element = self.builder, self.load(lookup.detail, lookup.operands)
+        b.remember((self, lookup), lambda: b.convert(element, I64))
+
     def bounded(self, element: Value, lookup: ix.Atom) -> Value:
         """A looked-up index. Its range is enforced, as an unused element may hold anything."""
         b, (least, most) = self.builder, limits(element.dtype)

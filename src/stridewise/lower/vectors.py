@@ -39,6 +39,15 @@ def lane_count(roots: Sequence[Term], vector_bytes: int) -> int:
     )
 
 
+def _held_narrow(atom: ix.Atom) -> Expr | None:
+    """min(lookup, n) is a lookup with a smaller range, whose lanes may then have 32 bits."""
+    if isinstance(atom, ix.Min) and atom.expr.within(*limits(I32)):
+        for x, bound in atom.operands, atom.operands[::-1]:
+            if isinstance(wide := x.atom, ix.Lookup) and bound.is_constant and x.hi > atom.hi:
+                return ix.lookup(wide.detail, wide.operands, atom.lo, atom.hi)
+    return None
+
+
 class Lanes:
     """Emits terms for the `width` values of the variable `name` that start at `first`.
 
@@ -126,7 +135,7 @@ class Lanes:
 
     def integer(self, x: Expr) -> Value:
         if self.varies(x):
-            return self._vectors.address(x)
+            return self._vectors.address(x if x.is_affine else ix.rewrite(x, _held_narrow))
         return self.frame.scalars.address(self.at_lane(x))
 
     def _condition(self, x: Expr) -> Value:

@@ -7,13 +7,13 @@ from typing import Any
 from stridewise.index import Shape
 from stridewise.ir import BOOL, Block, Builder, DType, OpKind, Value, is_integral, limits, ops
 
-_COMMUTATIVE = (ops.add, ops.multiply, ops.minimum, ops.maximum, ops.and_, ops.or_, ops.xor)
+COMMUTATIVE = (ops.add, ops.multiply, ops.minimum, ops.maximum, ops.and_, ops.or_, ops.xor)
 
 
 def commutative_kind(combiner: Block) -> OpKind | None:
     """The op, if the region is just one that may take its elements in any order."""
     match combiner.ops, combiner.results:
-        case [op], [result] if op.kind in _COMMUTATIVE and result is op.result:
+        case [op], [result] if op.kind in COMMUTATIVE and result is op.result:
             return op.kind if set(op.operands) == set(combiner.arguments) else None
     return None
 

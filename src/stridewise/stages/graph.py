@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
-from stridewise.ir import I32, I64, Block, Op, Value, is_integral, limits, ops
+from stridewise.ir import I32, I64, SIGNED, Block, Op, Value, constant_of, is_integral, limits, ops
 from stridewise.passes.recovery import SAFE_RANGE, Recovery
 from stridewise.stages import terms
 from stridewise.stages.layout import Layout, Storage, memory_order, natural_shape
@@ -49,6 +49,22 @@ def whole_array(term: Term, shape: Shape) -> Array | None:
 
 def is_small_part(part: int, whole: int) -> bool:
     return 2 * part <= whole
+
+
+def counted_from_the_end(value: Value) -> tuple[Value, int] | None:
+    """(i, n) for a list of indices `where(i < 0, i + n, i)`, which JAX puts before each access.
+
+    As part of an address that is a few ops, and needs no stage of its own.
+    """
+    match value.op:
+        case Op(ops.select, (test, moved, index)) if test.op and moved.op and value.tile.size > 1:
+            is_test = test.op.kind is ops.less and constant_of(test.op.operands[1]) == 0
+            if is_test and moved.op.kind is ops.add and index.dtype in SIGNED:
+                extent = constant_of(moved.op.operands[1])
+                is_same = test.op.operands[0] is moved.op.operands[0] is index
+                if is_same and extent is not None and 0 < extent < SAFE_RANGE:
+                    return index, int(extent)
+    return None
 
 
 def storage_of(value: Value, storage: Sequence[Storage]) -> Storage | None:
@@ -115,7 +131,8 @@ class Graph:
         if not is_integral(value.dtype) or not value.tile.size:
             return []
         atoms = ix.atoms_in([self.recovery.expr(value)])
-        return [atom.detail for atom in atoms if isinstance(atom, ix.Lookup)]
+        values = [atom.detail for atom in atoms if isinstance(atom, ix.Lookup)]
+        return [*values, *(found[0] for x in values if (found := counted_from_the_end(x)))]
 
     def _from_memory(self, source: Source, index: Index) -> Term:
         if isinstance(source, Func):
@@ -187,6 +204,10 @@ class Graph:
         def resolve(atom: ix.Atom) -> Expr | None:
             if not (isinstance(atom, ix.Lookup) and isinstance(value := atom.detail, Value)):
                 return None
+            if wrapped := counted_from_the_end(value):
+                x = self.integer(wrapped[0], atom.operands)
+                x = ix.select(ix.nonnegative(x), x, ix.minimum(x, -1) + wrapped[1])
+                return ix.clamp(x, atom.lo, atom.hi)
             term, lo, hi = self.term(value), max(atom.lo, -SAFE_RANGE), min(atom.hi, SAFE_RANGE)
             if not isinstance(term, Const | Indexed):
                 # An index too large for the algebra lies outside every array all the same.

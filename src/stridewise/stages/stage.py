@@ -114,11 +114,15 @@ class Stage(Source):
         )
 
     @property
+    def is_scatter(self) -> bool:
+        """Whether it updates an array at places that data decides, element by element."""
+        return bool(self.store and self.store.base and any(map(is_data, self.store.index)))
+
+    @property
     def is_serial(self) -> bool:
-        """Whether it is a scatter by data that only one thread can run."""
-        if not (self.is_update and self.store and self.store.base) or self.store.run:
-            return False
-        return any(map(is_data, self.store.index)) and not any(self.told_apart[:1])
+        """Whether it is a scatter that only one thread can run."""
+        is_shared = self.store and self.store.run
+        return self.is_scatter and not (is_shared or any(self.told_apart[:1]))
 
     @property
     def is_reduction(self) -> bool:

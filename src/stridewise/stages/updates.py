@@ -158,6 +158,10 @@ def _push_privately(graph: Graph, op: Op, kind: OpKind, index: Index, fits: Expr
             place, fits = ix.select(fits, place, rows + turn), ix.TRUE
         index, shape = (place, *index[count:]), (rows + spare, *rest)
         here = (ix.flatten(here[:count], leading), *here[count:])
+    first = _short_axes(graph, domain, index, fits, run)
+    has_fields = first < len(domain) and index[-1] is ix.position(domain)[-1]
+    if is_padded := has_fields and shape[-1] == domain[-1] == 3:
+        shape = (*shape[:-1], 4)  # so that a record is one vector
     wide = (-(-domain[0] // run), *shape)
     key = (kind, domain[0], run, wide)
     old, parts = graph.private.get((operand, key)) or (graph.term(operand), None)
@@ -167,7 +171,8 @@ def _push_privately(graph: Graph, op: Op, kind: OpKind, index: Index, fits: Expr
         else graph.copy(terms.constant(identity(kind, dtype), dtype), wide)
     )
     index = (ix.floordiv(ix.position(domain)[0], run), *index)
-    parts = _push_records(graph, base, graph.term(updates), domain, index, fits, combiner, run)
+    new = graph.term(updates)
+    parts = _push_records(graph, base, new, domain, index, fits, combiner, run, is_padded=is_padded)
     graph.private[op.result, key] = old, parts
     (total,) = reductions.reduce(graph, combiner, [parts], wide, (0,))
     (result,) = graph.combine(combiner, [old, terms.at(total, (ix.ZERO, *here))])
@@ -200,6 +205,8 @@ def _push_records(
     fits: Expr,
     combiner: Block,
     run: int = 0,
+    *,
+    is_padded: bool = False,
 ) -> Term:
     """One update for each place along short last axes, so that vectors run along the long one."""
     first = _short_axes(graph, domain, index, fits, run)
@@ -211,9 +218,12 @@ def _push_records(
         is_field = bool(place) and to[-1].is_constant and tuple(to) not in taken
         taken.add(tuple(to))
         record = records.setdefault((guard, *to[:-1]), base) if is_field else None
-        value = terms.at(new, at)
-        result = _push(graph, base, value, domain[:first], tuple(to), guard, combiner, run, record)
-        base = graph.array(result, base.shape)
+        fields = [(terms.at(new, at), tuple(to))]
+        if is_padded and place[-1] == domain[-1] - 1:
+            fields.append((terms.constant(0, base.dtype), (*to[:-1], to[-1] + 1)))
+        for value, field in fields:
+            result = _push(graph, base, value, domain[:first], field, guard, combiner, run, record)
+            base = graph.array(result, base.shape)
     return result
 
 

@@ -7,7 +7,7 @@ from stridewise.index import Expr
 from stridewise.ir import ops
 from stridewise.lower import records
 from stridewise.lower.cpu.row import ROW, Row
-from stridewise.lower.frame import View
+from stridewise.lower.frame import Frame, View
 from stridewise.lower.vectors import Lanes
 from stridewise.schedule.plan import Group, Nest
 from stridewise.stages import terms
@@ -15,6 +15,8 @@ from stridewise.stages.terms import Array
 from stridewise.target import Target
 
 AHEAD = 64  # elements
+ROWS_AHEAD = 16
+MOST_LINES = 8  # of a row; by then the hardware has seen the stream
 LEAST_CACHES = 4  # times a core's cache; from a smaller array, misses cost less than the hints
 MOST_GATHERS = 8  # more than these keep enough loads under way by themselves
 
@@ -36,6 +38,30 @@ def prefetch_gathers(row: Row, lanes: Lanes, target: Target) -> None:
     ahead = Lanes(frame, ROW, frame.fix(later, first.lo, first.hi), width, target.vector_bytes)
     for view, address in wanted:
         for offset in records.each_offset(frame.builder, ahead.integer(address)):
+            frame.builder.emit(ops.prefetch, view.buffer, offset)
+
+
+def prefetch_rows(frame: Frame, row: Row, number: Expr, target: Target) -> None:
+    """Where a list says which rows of a large array come next, ask for a later one.
+
+    `number` counts the rows. The list must be in memory, as a ring holds none of what is to come.
+    """
+    if not isinstance(number.atom, ix.Var):
+        return
+    later = {name: ix.minimum(number + ROWS_AHEAD, number.hi) for name in number.names}
+    wanted: dict[tuple[View, Expr], None] = {}
+    for term in terms.walk(*row.roots):
+        if isinstance(view := term.detail, View) and view.nbytes > target.cache:
+            address = view.address(view.clamped(term.exprs))
+            lists = [atom for atom in ix.atoms_in([address]) if isinstance(atom, ix.Lookup)]
+            is_listed = any(number.names <= x.names for x in lists)
+            is_plain = ix.slope(address, ROW) == 1 and terms.REDUCTION_VARIABLE not in address.names
+            if is_listed and is_plain and not any(x.detail.trusted for x in lists):
+                wanted[view, ix.substitute(address, later)] = None
+    for view, address in wanted:
+        span, line = row.span, ops.CACHE_LINE // view.dtype.itemsize
+        for place in sorted({*span[::line], span[-1]})[:MOST_LINES]:
+            offset = frame.scalars.integer(ix.substitute(address, {ROW: ix.const(place)}))
             frame.builder.emit(ops.prefetch, view.buffer, offset)
 
 

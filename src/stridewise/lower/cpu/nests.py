@@ -19,7 +19,7 @@ from stridewise import index as ix
 from stridewise.index import Expr, Index
 from stridewise.ir import INDEX, U8, Buffer, DType, Value, ops
 from stridewise.lower.cpu.forecasts import Forecaster, Hints
-from stridewise.lower.cpu.lookahead import next_tile
+from stridewise.lower.cpu.lookahead import next_tile, prefetch_rows
 from stridewise.lower.cpu.rings import Ring
 from stridewise.lower.cpu.row import ROW, Row
 from stridewise.lower.cpu.row_loops import RowEmitter
@@ -301,13 +301,16 @@ class GroupEmitter:
             ahead.append((self.views(array), ix.substitute(address, values), 1))
         down = min(real[-2].names, default="") if self.prefetches else ""
         row = Row(stores, nest.spans[-1], start, stop, ahead, guard, down=down)
+        prefetch_rows(self.frame, row, real[-2], self.target)
         emit: Callable[[Row], None]
         if nest.stages[0].is_update:
             if self.forecaster:
                 row = dataclasses.replace(
                     row, streams=self.forecaster.streams(self.group, nest.stages[0])
                 )
-            row = dataclasses.replace(row, is_interleaved=self.has_whole_runs)
+            row = dataclasses.replace(
+                row, is_scatter=nest.stages[0].is_scatter, is_interleaved=self.has_whole_runs
+            )
             emit = self.rows.exact
         else:
             rows = {name: range(x.lo, x.hi + 1) for x in real[:-1] for name in x.names}

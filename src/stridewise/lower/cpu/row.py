@@ -26,6 +26,7 @@ class Row:
     prefetches: Sequence[tuple[View, Expr, int]] = ()  # each moves one element for this many
     guard: Expr = ix.TRUE
     in_vectors: bool = True
+    is_scatter: bool = False  # whether data decides where each of its elements goes
     is_interleaved: bool = False  # whether its updates are taken from several parts in turn
     streams: Expr = ix.FALSE  # whether its one store should bypass the cache where it can
     down: str = ""  # the variable that leads to the next row, if rows come from main memory

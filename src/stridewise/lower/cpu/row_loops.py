@@ -9,6 +9,7 @@ from functools import partial
 from stridewise import index as ix
 from stridewise.index import Box, Expr
 from stridewise.ir import BOOL, ops
+from stridewise.lower.cpu import scatters
 from stridewise.lower.cpu.lookahead import prefetch_gathers
 from stridewise.lower.cpu.row import ROW, Row
 from stridewise.lower.cpu.speculation import Assumptions
@@ -190,6 +191,10 @@ class RowEmitter:
 
     def _vector(self, row: Row, first: Expr, width: int) -> None:
         lanes = Lanes(self.frame, ROW, first, width, self.target.vector_bytes)
+        if row.is_scatter and width == 1:
+            self._prefetch(row, lanes)
+            scatters.update(lanes, row)
+            return
         with self.frame.when(lanes.at_lane(row.guard)):
             self._prefetch(row, lanes)
             if width > 1:

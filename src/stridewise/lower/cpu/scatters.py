@@ -1,0 +1,67 @@
+"""One update of a scatter by data. Neighbouring fields of a record are combined as one vector."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from stridewise import index as ix
+from stridewise.index import Expr, Index
+from stridewise.ir import BOOL, OpKind, ops
+from stridewise.lower.cpu.row import ROW, Row
+from stridewise.lower.frame import View
+from stridewise.lower.vectors import Lanes
+from stridewise.passes.combiners import COMMUTATIVE
+from stridewise.stages import terms
+from stridewise.stages.terms import Apply, Term
+
+
+class _Field(NamedTuple):
+    """The update `view[address] = kind(view[address], value)`."""
+
+    view: View
+    address: Expr
+    kind: OpKind
+    value: Term
+
+
+def update(lanes: Lanes, row: Row) -> None:
+    """The row's update at the one place that `lanes` stands for."""
+    frame = lanes.frame
+    for x in row.stores[0][1]:
+        # Each such target comes from a stage that has held it to the array; see `updates._push`.
+        if isinstance(atom := lanes.at_lane(x).atom, ix.Lookup) and ROW in x.names:
+            frame.trust(atom)
+    fields = [field for store in row.stores if (field := _field(*store))]
+    with frame.when(lanes.at_lane(row.guard)):
+        if len(fields) < len(row.stores):
+            lanes.store(row.stores)
+            return
+        b, most = frame.builder, lanes.vector_bytes // fields[0].view.dtype.itemsize
+        for run in _adjacent(fields, most):
+            view, address, kind, _ = run[0]
+            offset, values = lanes.scalar(lanes.at_lane(address)), [lanes.value(x.value) for x in run]
+            new = b(ops.shuffle, *values, lanes=tuple(range(len(run)))) if run[1:] else values[0]
+            old = b(ops.load, view.buffer, offset, shape=new.shape)
+            b.emit(ops.store, view.buffer, offset, b(kind, old, new))
+
+
+def _field(view: View, index: Index, term: Term) -> _Field | None:
+    if not isinstance(term, Apply) or term.detail not in COMMUTATIVE or view.dtype == BOOL:
+        return None
+    for old, value in term.children, term.children[::-1]:
+        if old is terms.read(view, index):
+            return _Field(view, view.address(index), term.detail, value)
+    return None
+
+
+def _adjacent(fields: Sequence[_Field], most: int) -> Iterator[Sequence[_Field]]:
+    """The fields in runs that lie end to end, each a power of two long."""
+    while fields:
+        count = 1
+        while 2 * count <= min(most, len(fields)) and all(
+            field.address is fields[0].address + k for k, field in enumerate(fields[: 2 * count])
+        ):
+            count *= 2
+        yield fields[:count]
+        fields = fields[count:]
