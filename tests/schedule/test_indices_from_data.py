@@ -37,7 +37,9 @@ def test_records_are_gathered_and_scattered_whatever_their_indices(fields, short
     i = integers(-50, 50, 777)  # some wrap round, and some are outside the array
     args = noise(37, fields), np.sort(i), i
     schedule = with_layout(Layout(8, shortest_run=shortest_run))
-    assert updates_in(plan_for(springs, *args, schedule=schedule)) == [fields, fields]
+    assert updates_in(plan_for(springs, *args, schedule=schedule)) == 2 * [
+        fields + (fields == 3 and shortest_run > 0)
+    ]
     assert_close(run(springs, args, SERVER, schedule), [jax.jit(springs)(*args)], 1e-4)
 
 
@@ -57,7 +59,7 @@ def test_corners_of_a_triangle_may_be_the_same_vertex():
 
     args = noise(5, 3), integers(0, 6, 300, 3)
     schedule = with_layout(Layout(4, shortest_run=128))
-    assert updates_in(plan_for(fn, *args, schedule=schedule)) == [3, 3, 3]
+    assert updates_in(plan_for(fn, *args, schedule=schedule)) == [4, 4, 4]
     assert_close(run(fn, args, SERVER, schedule), [jax.jit(fn)(*args)], 1e-4)
 
 

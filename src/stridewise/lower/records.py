@@ -13,9 +13,7 @@ import numpy as np
 from stridewise.index import Index
 from stridewise.ir import I64, Builder, Literal, Value, ops
 from stridewise.lower.frame import View
-
-BLOCK = 16  # bytes within which a shuffle is cheap; each lane loads at most so many at once
-LONGEST_RECORD = 16
+from stridewise.stages.packing import BLOCK, LONGEST_RECORD
 
 
 def neighbours(view: View, index: Index) -> range | None:
@@ -35,12 +33,13 @@ def each_offset(b: Builder, offsets: Value) -> Iterator[Value]:
     return (b.convert(b(ops.extract, offsets, lane=k), I64) for k in range(offsets.tile.size))
 
 
-def load(b: Builder, view: View, starts: Value, count: int, field: int) -> Value:
-    """One of the `count` fields that lie at each of the offsets in `starts`.
+def load(b: Builder, view: View, starts: Value, fields: range, field: int) -> Value:
+    """One of the `fields` of the records that lie at the offsets in `starts`.
 
     Records are dealt out so that each is already in the block where its lane will be. Each round
     of shuffles then keeps the even or the odd elements of two vectors, block by block.
     """
+    count, field = len(fields), field - fields.start
     (width,), padded = starts.shape, 1 << (count - 1).bit_length()
     block = BLOCK // view.dtype.itemsize
     # The mask keeps the load of the last record inside the array.
@@ -49,7 +48,7 @@ def load(b: Builder, view: View, starts: Value, count: int, field: int) -> Value
         b.remember(
             (view, offset, count), partial(b, ops.load, view.buffer, offset, *mask, shape=(padded,))
         )
-        for offset in each_offset(b, starts)
+        for offset in (b(ops.add, x, b.constant(fields.start)) for x in each_offset(b, starts))
     ]
     if width % block:
         return b(ops.shuffle, *loaded, lanes=tuple(range(field, width * padded, padded)))

@@ -198,9 +198,8 @@ class Lanes:
             )
         index = view.clamped(index)
         if fields := records.neighbours(view, index):
-            first = view.address((*index[:-1], ix.const(fields.start)))
-            starts = b.splat(self.integer(first), self.shape)
-            return records.load(b, view, starts, len(fields), index[-1].constant - fields.start)
+            starts = b.splat(self.integer(view.address((*index[:-1], ix.ZERO))), self.shape)
+            return records.load(b, view, starts, fields, index[-1].constant)
         return b(ops.load_each, view.buffer, b.splat(self.integer(view.address(index)), self.shape))
 
     def _load_outside(self, view: View, address: Expr, guard: Expr) -> Value:

@@ -216,10 +216,12 @@ class Estimator:
             size = stream.footprint if stream.jumps else max(footprint, stream.footprint)
             own, shared, memory = _levels(size, target)
             # A line that is written is read first.
-            nbytes = max(stream.nbytes, stream.jumps * ops.CACHE_LINE) * (1 + stream.is_store)
-            self.own += own * nbytes
+            nbytes = stream.nbytes * (1 + stream.is_store)
+            # Random lines overlap each other, and only main memory's bandwidth holds them up.
+            lines = max(nbytes, stream.jumps * ops.CACHE_LINE)
+            self.own += own * lines
             self.shared += shared * nbytes
-            self.memory += memory * nbytes
+            self.memory += memory * lines
             self.jumps += stream.jumps * (memory + shared / 4)
             if not stream.jumps:
                 rows = (memory + shared / 2) * stream.nbytes / max(stream.run, 1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from stridewise.schedule.cost import CostModel, Estimator, Surroundings
 from stridewise.schedule.data import GroupSchedule
 from stridewise.schedule.grouping import Dependences
@@ -26,7 +28,8 @@ class FusionJudge:
     def __call__(self, group: Group, stage: Stage) -> bool:
         if len(group.nests) > self.model.target.most_nests:
             return False
-        if not any(group.halos) and len(group.rings) < 2 and not stage.is_serial:
+        is_uncut = _is_one_tile(group)
+        if not (any(group.halos) or len(group.rings) > 1 or stage.is_serial or is_uncut):
             return True  # nothing is computed twice, and nothing can overflow the cache
         others = sorted(
             (s for s in group.stages if s is not stage), key=self.needs.order.__getitem__
@@ -36,7 +39,7 @@ class FusionJudge:
         alone, _ = self._estimate(arrange([stage], {stage} if stage.reduces_row else set()))
         joint, spilling = self._estimate(group)
         debt = max(0.0, self.debt + joint - self._seconds[len(others)] - alone)
-        if stays := debt <= spilling:
+        if stays := debt <= (0 if is_uncut else spilling):
             self.debt, self._seconds[len(group.stages)] = debt, joint
         return stays
 
@@ -55,3 +58,12 @@ class FusionJudge:
         seconds, _ = cheapest_tiling(estimator, GroupSchedule((), prefetch=True))
         sizes = sorted(stage.nbytes for stage in spilled)[:-1]  # one is likely to be a result
         return seconds, estimator.round_trip(sum(sizes))
+
+
+def _is_one_tile(group: Group) -> bool:
+    """Whether it is one row that cannot be cut, as when a stage gathers from another.
+
+    Then it has one thread, and its rings are whole arrays, which no later reader will spare.
+    """
+    is_far = any(gaps[-1] is None for gaps in group.distances.values())
+    return is_far and math.prod(group.extents[:-1]) == 1 and not group.per_row

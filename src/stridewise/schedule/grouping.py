@@ -30,6 +30,9 @@ class Dependences:
         for earlier, later in itertools.pairwise(ordered):
             self._waits[later].add(earlier)
         self.nodes = [node for node in nodes if node in self._waits]
+        for stage in (node for node in self.nodes if isinstance(node, Stage)):
+            earlier_ones = (maker for source in stage.after for maker in makers[source])
+            self._waits[stage].update(maker for maker in earlier_ones if maker in self._waits)
         self.readers: dict[Source, list[Node]] = defaultdict(list)
         self._followers: dict[Node, list[Node]] = defaultdict(list)
         for node in self.nodes:

@@ -19,7 +19,8 @@ from stridewise.stages.terms import REDUCTION_VARIABLE, Array, LoopCounter, Outs
 _Part = tuple[Source, ix.Expr, bool, int]  # an array, where in it, and whether it is written
 
 LINE = ops.CACHE_LINE
-FURTHER_FIELD = 3  # operations: a load, the combiner and a store
+UPDATE = 6  # operations of a scatter: three loads, the address, the combiner and a store
+FURTHER_FIELD = 2  # operations that put one more field of a record into the same vector
 PAGE = 4096  # bytes within which a hardware prefetcher follows a stream
 COMBINING_LANES = 12  # operations that join the lanes of a reduction at the end of its row
 
@@ -86,13 +87,16 @@ def _count_nest(
     has_edges = any(work.has_edges for work in works)
     vectors = -(-first.length // lanes) + (has_edges and first.length > 2 * lanes)
     ring_rows, streams, strided = set(), set(), Counter[tuple[Source, int]]()
+    gathered: set[object] = set()
     for stage, work in zip(nest.stages, works, strict=True):
         count = work.rows * vectors
-        if _is_further_field(nest, stage):
-            events["access"] += FURTHER_FIELD * count
+        if _is_further_field(nest, stage) or (stage.is_scatter and lanes == 1):
+            events["access"] += count * (FURTHER_FIELD if stage is not nest.stages[0] else UPDATE)
             continue
-        for name, each in work.per_vector.items():
+        fresh = (each for key, each in work.gathers.items() if key not in gathered)
+        for name, each in sum(fresh, work.per_vector).items():
             events[name] += count * each * (lanes if name == "lane" else 1)
+        gathered.update(work.gathers)
         events["scalar"] += work.rows * (work.per_row + COMBINING_LANES * stage.reduces_row)
         if stage in group.rings:
             events["access"] += count

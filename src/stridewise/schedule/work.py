@@ -12,6 +12,7 @@ from stridewise.index import Box, Expr, Index
 from stridewise.ir import F32, FLOATS
 from stridewise.stages import terms
 from stridewise.stages.bounds import typical_domain
+from stridewise.stages.packing import BLOCK, LONGEST_RECORD
 from stridewise.stages.stage import Stage, box_of
 from stridewise.stages.terms import (
     REDUCTION_VARIABLE,
@@ -57,6 +58,8 @@ class Work:
     size: int = 0  # operations in its code for the interior
     general_size: int = 0  # and in the code that is right everywhere
     per_vector: Counter[str] = field(default_factory=Counter)
+    # The same for each gather and each lookup of an index, which the stages of a nest share.
+    gathers: dict[tuple[Source, Index], Counter[str]] = field(default_factory=dict)
     per_row: int = 0  # operations that do not depend on the place in the row
     touches: list[Touch] = field(default_factory=list)
 
@@ -120,6 +123,13 @@ def _index_operations(x: Expr) -> int:
     return sum(DIVISION if isinstance(atom, ix.Division) else 1 for atom in atoms)
 
 
+def _loaded_together(source: Source, index: Index) -> int:
+    """How many fields share a lane's load with this one; see `lower/records.py`."""
+    length, itemsize = source.shape[-1], source.dtype.itemsize
+    is_field = index[-1].is_constant and length <= LONGEST_RECORD and itemsize >= 4
+    return min(length, BLOCK // itemsize) if is_field else 1
+
+
 class _Counter:
     def __init__(self, work: Work, box: Box, lanes: int, specialize: bool) -> None:
         self.work, self.events, self.row = work, work.per_vector, work.row
@@ -146,7 +156,10 @@ class _Counter:
         for atom in ix.atoms_in(x for x in exprs if not x.is_affine):
             if isinstance(atom, ix.Lookup) and atom not in self._seen:
                 self._seen.add(atom)
+                own, self.events = self.events, Counter()
                 self.access(atom.detail, atom.operands)
+                self.work.gathers.setdefault((atom.detail, atom.operands), self.events)
+                self.events = own
 
     def access(self, source: Source, index: Index, *, is_store: bool = False) -> None:
         address = ix.flatten(index, source.shape)
@@ -156,8 +169,10 @@ class _Counter:
         if self.row not in address.names:
             self.work.per_row += 1 + _index_operations(address)
         elif step is None and not self._is_pattern(address):
-            self.events["lane"] += 1
-            self.events["arithmetic"] += 2 + self._new(address)
+            fields = _loaded_together(source, index)
+            load = (source, (*index[:-1], ix.floordiv(index[-1], fields)))
+            events = Counter(lane=1, shuffle=4 * (fields - 1), arithmetic=2 + self._new(address))
+            self.work.gathers.setdefault(load, events)
         elif (gap := abs(touch.steps[self.row] if step is None else step)) > WIDEST_GAP:
             self.events["lane"] += 1
         else:

@@ -25,7 +25,9 @@ from stridewise.stages.graph import Graph, whole_array
 from stridewise.stages.inlining import is_recomputable, make_stages
 from stridewise.stages.layout import Layout, Storage
 from stridewise.stages.merging import merge_last_axes
+from stridewise.stages.packing import pack_gathers
 from stridewise.stages.reductions import define_reduction
+from stridewise.stages.rematerialization import rematerialize
 from stridewise.stages.stage import LARGEST_LOCAL, Control, Node, Stage
 from stridewise.stages.terms import Array, LoopCounter, Term
 from stridewise.stages.updates import define_masked, define_scatter, define_slice_update
@@ -120,12 +122,15 @@ class Stager:
         if made is None:
             return None
         expose_masks(made)
-        stages = shape_stages([*made], self.target)
+        stages, others = [*made], [x for x in graph.effects if not isinstance(x, Stage)]
+        if not (self.in_a_block or self.target.gpu):
+            stages = pack_gathers(rematerialize(stages, others, self.target), others, self.target)
+        stages = shape_stages(stages, self.target)
         if graph.layout.merge > 1:
             stages = merge_last_axes(stages, graph.layout.merge)
         if not self.in_a_block:
             propagate_bounds(stages)
-        nodes: list[Node] = [*stages, *(x for x in graph.effects if not isinstance(x, Stage))]
+        nodes: list[Node] = [*stages, *others]
         unchanged = _unchanged(source, nodes) if source.site.counter else []
         return StagedBlock(
             source,

@@ -71,6 +71,7 @@ class Stage(Source):
         self.position = tuple(ix.narrowing(box_of(spans)).values())
         self.volume = math.prod(map(len, spans))
         self.body, self.op = body, store.array.op if store else None
+        self.after: tuple[Source, ...] = ()  # it waits for these, though it may not read them
         self.bounds: Index = ()  # nothing reads it where one of these is negative; see `bounds.py`
 
     def redefine(self, body: Term, store: Store | None) -> None:

@@ -229,9 +229,8 @@ class GroupEmitter:
                 x = ix.variable(ROW, span.start, span.stop - 1)
                 start, stop = frame.fix(start, hi=span.stop - 1), frame.fix(stop, span.start + 1)
                 self._row(nest, (*real, x), (*unwrapped, x + lap * circle), start, stop)
-        for stage in nest.stages:
-            if self._is_flushed(nest, stage):
-                self._flush(nest, stage, real, unwrapped)
+        if any(self._is_flushed(nest, stage) for stage in nest.stages):
+            self._flush(nest, real, unwrapped)
 
     def _own(self, stage: Stage, real: Index) -> dict[str, Expr]:
         """The stage's variables, from the group's."""
@@ -323,17 +322,16 @@ class GroupEmitter:
         """An update's body and places, with the number of its private copy computed once a tile."""
         assert stage.store
         copy = ix.floordiv(self.corner[-len(stage.spans)], stage.store.run)
-        copy, array = self.frame.fix(copy), stage.store.array
+        array = stage.store.array
 
         def pinned(source: Source, index: Index) -> Term:
             return terms.read(source, (copy, *index[1:]) if source is array else index)
 
         return terms.Transform(on_read=pinned)(stage.body), (places[0], copy, *places[2:])
 
-    def _flush(self, nest: Nest, stage: Stage, real: Index, unwrapped: Index) -> None:
+    def _flush(self, nest: Nest, real: Index, unwrapped: Index) -> None:
         """Copy to memory the part of a finished row that this tile owns."""
-        frame, b, ring, span = self.frame, self.frame.builder, self.rings[stage], nest.spans[-1]
-        assert stage.store
+        frame, b, span = self.frame, self.frame.builder, nest.spans[-1]
         owned = ix.all_of(
             ix.inside(unwrapped[axis], self.corner[axis], self._end(axis))
             for axis in range(self.last)
@@ -343,29 +341,37 @@ class GroupEmitter:
             ix.maximum(self.corner[-1], span.start),
             ix.minimum(self._end(self.last), span.stop),
         )
-        view, x = self.views(stage.store.array), ix.variable(ROW, span.start, span.stop - 1)
-        source = ring.index((*real, x), (*unwrapped, x), self.corner)
-        index = tuple(ix.substitute(i, self._own(stage, (*real, x))) for i in stage.store.index)
+        x, fields = ix.variable(ROW, span.start, span.stop - 1), []
         with frame.when(ix.all_of((owned, ix.less(start, stop)))):
-            if ix.slope(view.address(index), ROW) != 1:
-                self.rows.exact(
-                    Row([(view, index, terms.read(ring.view, source))], span, start, stop)
+            for stage in (stage for stage in nest.stages if self._is_flushed(nest, stage)):
+                assert stage.store
+                ring, view = self.rings[stage], self.views(stage.store.array)
+                source = ring.index((*real, x), (*unwrapped, x), self.corner)
+                own = self._own(stage, (*real, x))
+                index = tuple(ix.substitute(i, own) for i in stage.store.index)
+                if ix.slope(view.address(index), ROW) != 1:
+                    fields.append((view, index, terms.read(ring.view, source)))
+                    continue
+                ends = view.address(index), ring.view.address(source)
+                to, from_ = (frame.scalars.integer(ix.substitute(i, {ROW: start})) for i in ends)
+                run = (
+                    view.buffer,
+                    to,
+                    ring.view.buffer,
+                    from_,
+                    frame.scalars.integer(stop - start),
                 )
-                return
-            to, start_in_ring = (
-                ix.substitute(address, {ROW: start})
-                for address in (view.address(index), ring.view.address(source))
-            )
-            to_, from_, count = map(frame.scalars.integer, (to, start_in_ring, stop - start))
-            run = (view.buffer, to_, ring.view.buffer, from_, count)
-            if stage in self.streamed:
-                b.emit(
-                    ops.stream,
-                    *run,
-                    *map(frame.scalars.condition, self._series_ends(nest, stage, view, real)),
-                )
-            else:
-                b.emit(ops.copy, *run)
+                if stage in self.streamed:
+                    series = self._series_ends(nest, stage, view, real)
+                    b.emit(ops.stream, *run, *map(frame.scalars.condition, series))
+                else:
+                    b.emit(ops.copy, *run)
+            # Together, the fields of records fill whole vectors.
+            for view in dict.fromkeys(view for view, _, _ in fields):
+                stores = [store for store in fields if store[0] is view]
+                has_steps = all(ix.slope(view.address(index), ROW) for _, index, _ in stores)
+                for part in [stores] if has_steps else [[store] for store in stores]:
+                    self.rows.exact(Row(part, span, start, stop))
 
     def _series_ends(self, nest: Nest, stage: Stage, view: View, real: Index) -> tuple[Expr, Expr]:
         """Whether this row is the first, and the last, of a series that lies end to end."""

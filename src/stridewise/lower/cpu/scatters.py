@@ -40,7 +40,10 @@ def update(lanes: Lanes, row: Row) -> None:
         b, most = frame.builder, lanes.vector_bytes // fields[0].view.dtype.itemsize
         for run in _adjacent(fields, most):
             view, address, kind, _ = run[0]
-            offset, values = lanes.scalar(lanes.at_lane(address)), [lanes.value(x.value) for x in run]
+            offset, values = (
+                lanes.scalar(lanes.at_lane(address)),
+                [lanes.value(x.value) for x in run],
+            )
             new = b(ops.shuffle, *values, lanes=tuple(range(len(run)))) if run[1:] else values[0]
             old = b(ops.load, view.buffer, offset, shape=new.shape)
             b.emit(ops.store, view.buffer, offset, b(kind, old, new))
