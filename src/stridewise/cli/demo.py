@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 import time
@@ -39,30 +40,31 @@ def parse_size(text: str) -> Cavity:
 
 
 def run(box: Cavity, steps: int, picture: str) -> None:
-    console = Console(stderr=True)
-    print(f"D3Q19 lid-driven cavity, {box.nx} x {box.ny} x {box.nz} cells, {steps} steps")
+    """The figures come from the first steps, so that nobody waits for the picture to see them."""
+    console, say = Console(stderr=True), functools.partial(print, flush=True)
+    say(f"D3Q19 lid-driven cavity, {box.nx} x {box.ny} x {box.nz} cells, {steps} steps")
+    millions = box.nx * box.ny * box.nz / 1e6
     with files.writing(picture) as file:
         ours, xla = jit(box.advance, fallback=False), jax.jit(box.advance)
         grid = jax.device_put(box.at_rest())
-        with console.status("compiling"):
-            _timed(ours, grid, 0)
-            _timed(xla, grid, 0)
-        seconds = 0.0
-        for done in track(range(0, steps, STEPS_A_CALL), "stridewise", console=console):
-            grid, took = _timed(ours, grid, min(STEPS_A_CALL, steps - done))
-            seconds += took
-        with console.status(f"{STEPS_COMPARED} more steps, with jax.jit too"):
-            want, xla_seconds = _timed(xla, grid, STEPS_COMPARED)
-            got, took = _timed(ours, grid, STEPS_COMPARED)
+        with console.status(f"compiling, then {STEPS_A_CALL} steps"):
+            _timed(ours, grid, STEPS_COMPARED)
+            moving, seconds = _timed(ours, grid, STEPS_A_CALL)
+        our_rate = millions * STEPS_A_CALL / seconds
+        say(f"stridewise {our_rate:8.1f} million lattice updates per second")
+        with console.status(f"compiling with jax.jit, then {STEPS_COMPARED} more steps with each"):
+            _timed(xla, moving, 0)
+            want, seconds = _timed(xla, moving, STEPS_COMPARED)
+            difference = largest_difference(ours(moving, STEPS_COMPARED), want)
+        xla_rate = millions * STEPS_COMPARED / seconds
+        say(f"jax.jit    {xla_rate:8.1f} million lattice updates per second")
+        say(f"speed-up   {our_rate / xla_rate:8.1f}")
+        say(f"largest difference after {STEPS_COMPARED} steps: {difference:.2g}")
+        del moving, want
+        for done in track(range(0, steps, STEPS_A_CALL), "the whole run", console=console):
+            grid, _ = _timed(ours, grid, min(STEPS_A_CALL, steps - done))
         _draw(box.velocity(np.asarray(grid)), steps, file)
-    millions = box.nx * box.ny * box.nz / 1e6
-    our_rate = millions * (steps + STEPS_COMPARED) / (seconds + took)
-    xla_rate = millions * STEPS_COMPARED / xla_seconds
-    print(f"stridewise {our_rate:8.1f} million lattice updates per second")
-    print(f"jax.jit    {xla_rate:8.1f} million lattice updates per second")
-    print(f"speed-up   {our_rate / xla_rate:8.1f}")
-    print(f"largest difference after {STEPS_COMPARED} steps: {largest_difference(got, want):.2g}")
-    print(f"wrote {picture}")
+    say(f"wrote {picture}")
 
 
 def _timed(advance: Callable[..., Any], grid: Any, steps: int) -> tuple[Any, float]:
