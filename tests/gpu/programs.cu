@@ -226,4 +226,14 @@ KERNEL exchange(int *x, int waiting) {
 
 KERNEL copy(char *from, int *to, int offset) { to[here()] = ((int *)(from + offset))[here()]; }
 KERNEL shift(int *x, int offset) { x[here()] = x[here() + offset] + 1; }
+KERNEL peek(int *x, int used) {
+  int other = ((volatile int *)x)[here() ^ 65];
+  x[here()] += 1 + (here() < used ? other : 0);
+}
+
+KERNEL collide(int *x, int atomics) {
+  if (threadIdx.x < atomics) atomicAdd(x, 1);
+  else *x = 1;
+}
+
 KERNEL cached(int *x, int offset) { x[here()] = __ldg(x + here() + offset) + 1; }

@@ -259,6 +259,8 @@ def test_shared_memory_starts_as_garbage(run):
         ("shift", 1, 64, -1, "thread 0 of block 0 reads .* at byte -4 of"),
         ("shift", 1, 64, 63, "threads 0 and 63 meet in global memory"),
         ("shift", 2, 128, 64, "blocks 0 and 1 meet in global memory"),
+        ("peek", 2, 0, 1, r"blocks \d and \d meet in global memory, in `ld\..*` and `st\."),
+        ("collide", 2, 64, 63, "meet in global memory with no barrier between them, in `"),
         ("cached", 1, 64, 0, "writes memory that it loads as read-only"),
     ],
 )
@@ -266,6 +268,11 @@ def test_faults(run, name, grid, right, wrong, message):
     run(name, grid, 64, np.zeros(256, np.int32), right, independent=True)
     with pytest.raises(VerificationError, match=message):
         run(name, grid, 64, np.zeros(256, np.int32), wrong, independent=True)
+
+
+def test_a_load_that_races_to_no_effect_leaves_the_results_of_one_run(run):
+    run("peek", 2, 64, x := np.arange(128, dtype=np.int32), 0, independent=True)
+    assert x.tolist() == list(range(1, 129))
 
 
 def test_bad_addresses_and_launches_fault(run):

@@ -65,6 +65,7 @@ ROUTES = {
         5, functools.partial(random_primitive, ordered=False), paths.on_emulator
     ),
     "arithmetic/cpu": Route(60, random_arithmetic, paths.on_guarded_cpu),
+    "arithmetic/emulator": Route(6, random_arithmetic, paths.on_emulator),
     "kernels/cpu": Route(10, random_kernel, paths.launched_on_guarded_cpu),
     "kernels/emulator": Route(5, random_kernel, paths.launched_on_emulator),
     "control/interpreter": Route(80, random_control_flow, paths.interpreted),

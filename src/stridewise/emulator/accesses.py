@@ -9,7 +9,7 @@ import numpy as np
 
 from stridewise.emulator import memory
 from stridewise.emulator.arithmetic import flushed
-from stridewise.emulator.memory import Use
+from stridewise.emulator.races import Use
 from stridewise.emulator.syntax import WINDOWS, Address, Instruction
 from stridewise.emulator.warps import BITS, TYPES, Copy, Step, Warps, decodes
 from stridewise.errors import VerificationError
@@ -43,7 +43,7 @@ def _load(
     instruction: Instruction, order: str, space: str, cached: str, count: str, type: str
 ) -> Step:
     (results, address), dtype = instruction.operands, TYPES[type]
-    use = Use(space, int(count or 1) * dtype.itemsize, is_cached=bool(cached))
+    use = Use(instruction.text, space, int(count or 1) * dtype.itemsize, is_cached=bool(cached))
 
     def step(w: Warps) -> None:
         data = w.spread(memory.read(locate(w, use, address, w.active), use.size))
@@ -57,7 +57,9 @@ def _load(
 def _store(instruction: Instruction, _: str, space: str, count: str, type: str) -> Step:
     """A scatter's indices may repeat. Stores collide only if their notes tell them apart."""
     (address, sources), dtype = instruction.operands, TYPES[type]
-    use = Use(space, int(count or 1) * dtype.itemsize, True, instruction.note or "store")
+    use = Use(
+        instruction.text, space, int(count or 1) * dtype.itemsize, True, instruction.note or "store"
+    )
     return lambda w: memory.write(
         locate(w, use, address, w.active), w.side_by_side(sources, dtype)[w.active]
     )
@@ -90,7 +92,15 @@ def _atomic(instruction: Instruction, kind: str, _: str, space: str, name: str, 
     result = instruction.operands[0] if kind == "atom" else "_"
     address, *sources = instruction.operands[kind == "atom" :]
     dtype, change, note = TYPES[type], _ATOMICS[name], instruction.note
-    use = Use(space, dtype.itemsize, True, note or name, True, name == "cas" and not note)
+    use = Use(
+        instruction.text,
+        space,
+        dtype.itemsize,
+        True,
+        note or name,
+        True,
+        name == "cas" and not note,
+    )
 
     def flushing(old: NDArray, term: NDArray) -> NDArray:
         return flushed(flushed(old) + flushed(term))
@@ -157,13 +167,17 @@ def _copy(instruction: Instruction) -> Step:
             if part > size or (w.addresses(source)[on] % size).any():
                 raise VerificationError(f"the source of a copy of {size} bytes is misaligned")
             if part == size:
-                taken = memory.read(locate(w, Use("global", size), source, on), size)
+                taken = memory.read(
+                    locate(w, Use(instruction.text, "global", size), source, on), size
+                )
                 data[on] = taken[:, None].view(U8)
             for k in range(part % size):
                 byte = Address(source.base, source.offset + k)
-                data[on, k] = memory.read(locate(w, Use("global", 1), byte, on), 1).view(U8)
+                data[on, k] = memory.read(
+                    locate(w, Use(instruction.text, "global", 1), byte, on), 1
+                ).view(U8)
         lanes = np.flatnonzero(w.active)
-        places = locate(w, Use("shared", size, True), to, w.active)
+        places = locate(w, Use(instruction.text, "shared", size, True), to, w.active)
         memory.write(places, memory.garbage(len(lanes) * size))
         w.copies.append(Copy(lanes, w.groups[lanes], w.addresses(to)[lanes], data[lanes]))
 
@@ -184,7 +198,7 @@ def _await_copies(instruction: Instruction, name: str) -> Step:
             lanes, groups, addresses, data = copy
             due = w.active[lanes] & (groups < w.groups[lanes] - allowed)
             if due.any():
-                use = Use("shared", data.shape[1], True)
+                use = Use(instruction.text, "shared", data.shape[1], True)
                 memory.write(w.memory.locate(use, w.threads[lanes[due]], addresses[due]), data[due])
             if not due.all():
                 w.copies.append(Copy(*(column[~due] for column in copy)))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.emulator import memory
-from stridewise.emulator.memory import Use
+from stridewise.emulator.races import Use
 from stridewise.emulator.syntax import Instruction
 from stridewise.emulator.warps import Step, Warps, decodes
 from stridewise.errors import VerificationError
@@ -59,7 +59,9 @@ def _print(instruction: Instruction) -> Step:
                 kind = "f" if letter in "aAeEfFgG" else "i" if letter in "dics" else "u"
                 size = 8 if long or kind == "f" or letter == "s" else 4
                 offset += -offset % size
-                place = w.memory.locate(Use("", size), w.threads[[lane]], records[[lane]] + offset)
+                place = w.memory.locate(
+                    Use(PRINT, "", size), w.threads[[lane]], records[[lane]] + offset
+                )
                 value, offset = memory.read(place, size).view(f"{kind}{size}")[0], offset + size
                 values.append(np.str_(w.memory.text(int(value))) if letter == "s" else value)
             if len(values) > MOST_PRINTED:

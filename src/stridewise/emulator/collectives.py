@@ -8,7 +8,7 @@ import numpy as np
 
 from stridewise.emulator import memory
 from stridewise.emulator.accesses import locate
-from stridewise.emulator.memory import Use
+from stridewise.emulator.races import Use
 from stridewise.emulator.syntax import Instruction
 from stridewise.emulator.warps import TYPES, Step, Warps, ballot, decodes
 from stridewise.errors import VerificationError
@@ -91,7 +91,7 @@ def _load_matrices(instruction: Instruction, number: str, transposed: str, space
     def step(w: Warps) -> None:
         _require_members(w, instruction)
         pointing = w.active & (w.threads % WARP < 8 * count)
-        rows = memory.read(locate(w, Use(space, 16), address, pointing), 16)
+        rows = memory.read(locate(w, Use(instruction.text, space, 16), address, pointing), 16)
         matrices = rows.view(U16).reshape(-1, count, 8, 8)
         if transposed:
             matrices = matrices.swapaxes(2, 3).copy()

@@ -117,8 +117,7 @@ class Runner:
                 try:
                     step(w)
                 except VerificationError as error:
-                    text = " ".join(block.body[k].text.split())
-                    raise VerificationError(f"{error}, in `{text}`") from None
+                    raise VerificationError(f"{error}, in `{block.body[k].text}`") from None
             self._leave(block)
 
     def _gather(self, block: BasicBlock) -> bool:

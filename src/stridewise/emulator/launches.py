@@ -21,6 +21,7 @@ from stridewise.emulator.control import BasicBlock, Places, Runner, basic_blocks
 from stridewise.emulator.memory import GlobalMemory, Memory, Span
 from stridewise.emulator.syntax import parse
 from stridewise.emulator.warps import CARRY, Warps
+from stridewise.errors import VerificationError
 from stridewise.index import Shape
 from stridewise.ir import BOOL, U8, U32, NDArray
 from stridewise.ir.core import require
@@ -65,22 +66,42 @@ class Program:
         """A word holds an argument's bits in its low bytes.
 
         Spans appear at their own addresses, or at those that they are listed by. If the blocks are
-        `independent`, races between them are faults too. `traffic` counts bank conflicts and bytes.
+        `independent`, races between them are faults too, and a load may race in global memory if
+        its value goes unused. `traffic` counts bank conflicts and bytes.
         """
         self._check(geometry, words)
         spans = memory.items() if isinstance(memory, Mapping) else ((x.start, x) for x in memory)
-        outer = GlobalMemory.of(spans, self.listing.variables, independent, traffic)
+        width = WARP * math.ceil(math.prod(geometry.block) / WARP)
+        outer = GlobalMemory(spans, self.listing.variables, width, independent, traffic)
+        before = [x.copy() for x in outer.contents()] if independent else []
+        self._run(geometry, words, outer, seed)
+        outer.finish()
+        if outer.suspicion:
+            # A guard is a select between values that are safe to load, so a thread may load what
+            # another writes and then drop it. That is so if garbage in its place changes nothing.
+            results = [x.copy() for x in outer.contents()]
+            for part, old in zip(outer.contents(), before, strict=True):
+                part[:] = old
+            outer.is_poisoning, outer.traffic = True, None
+            try:
+                self._run(geometry, words, outer, seed)
+            except VerificationError:
+                raise VerificationError(outer.suspicion) from None
+            require(all(map(np.array_equal, outer.contents(), results)), outer.suspicion)
+
+    def _run(
+        self, geometry: Geometry, words: Sequence[int], outer: GlobalMemory, seed: int
+    ) -> None:
         random = np.random.default_rng([self._seed, seed])
         starting = (
             _Batch(self, geometry, blocks, words, outer, random).run()
-            for blocks in self._batches(geometry, independent)
+            for blocks in self._batches(geometry, outer.independent)
         )
         paused = deque[Iterator[None]]()
         with np.errstate(all="ignore"), floats.rounding("rn"):
             while rounds := next(starting, None) or (paused.popleft() if paused else None):
                 for _ in itertools.islice(rounds, 1):
                     paused.append(rounds)
-        outer.finish()
 
     def _check(self, geometry: Geometry, words: Sequence[int]) -> None:
         """What the driver would refuse."""
@@ -118,8 +139,8 @@ class _Batch:
     ) -> None:
         listing, self._random, self._count = program.listing, random, len(blocks)
         self._threads = math.prod(geometry.block)
-        self._width = width = self._threads + -self._threads % WARP
-        self._memory = Memory(outer, listing.variables, geometry.shared_bytes, blocks, width)
+        self._width = width = outer.width
+        self._memory = Memory(outer, listing.variables, geometry.shared_bytes, blocks)
         self._runners = []
         # Each block deals its warps to the turns in an order of its own.
         warps = random.permuted(

@@ -6,12 +6,12 @@ import functools
 import types
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from stridewise.emulator.races import Access, find_race
+from stridewise.emulator.races import Access, Race, Use, find_races
 from stridewise.emulator.syntax import WINDOWS, Variable
 from stridewise.errors import VerificationError
 from stridewise.ir import U8, NDArray
@@ -22,7 +22,6 @@ BANKS, SECTOR = 32, 32
 # Numbers of every width from these bytes are NaNs, or integers far from zero.
 _GARBAGE = (np.random.default_rng(0).integers(1 << 16, size=1021, dtype="u2") | 0x7FF1).view(U8)
 _APART, _SPACING = 5 << 57, 1 << 44
-_READ_ONLY_CACHE = -1  # counts as a block of its own
 
 
 class Span(NamedTuple):
@@ -64,19 +63,6 @@ def write(places: NDArray, data: NDArray) -> None:
     cells[places - 1] = data.reshape(-1).view(cells.dtype)
 
 
-class Use(NamedTuple):
-    """How an instruction accesses memory."""
-
-    space: str  # empty for a generic address
-    size: int
-    writes: bool = False
-    # Accesses of global memory with the same nonempty name may meet. In shared memory, atomics may.
-    exemption: str = ""
-    is_atomic: bool = False
-    is_guess: bool = False  # plain loads may race with it, as they do to start a compare-and-swap
-    is_cached: bool = False  # nothing may write those bytes during the launch
-
-
 @dataclass(eq=False)
 class _Region:
     space: str
@@ -85,60 +71,82 @@ class _Region:
     owner: NDArray | None = None  # of the host's memory, if the kernel declared it
 
 
-@dataclass
 class GlobalMemory:
-    """It lasts for a launch. With `independent` blocks, none may touch what another writes."""
+    """It lasts for a launch, whose threads are numbered through the grid, `width` to a block."""
 
-    regions: list[_Region]
-    independent: bool
-    traffic: Counter[str] | None
-    log: defaultdict[_Region, list[Access]] = field(default_factory=lambda: defaultdict(list))
-    exemptions: dict[str, int] = field(default_factory=lambda: {"": 0})
-
-    @staticmethod
-    def of(
+    def __init__(
+        self,
         spans: Iterable[tuple[int, Span]],
         variables: Sequence[Variable],
+        width: int,
         independent: bool,
         traffic: Counter[str] | None,
-    ) -> GlobalMemory:
+    ) -> None:
+        self.width, self.independent, self.traffic = width, independent, traffic
         # Of two spans that overlap, the one that can be written is found, and its accesses logged.
         ordered = sorted(spans, key=lambda pair: not pair[1].writeable)
-        regions = [_Region("global", address, span) for address, span in ordered]
+        self.regions = [_Region("global", address, span) for address, span in ordered]
         for space, address, size, initial in variables:
             if space in ("global", "const"):
                 data = np.frombuffer(bytearray(initial.ljust(size or 0, b"\0")), U8)
                 span = Span(data.ctypes.data, data.nbytes, space == "global")
-                regions.append(_Region(space, WINDOWS[space] + address, span, data))
-        return GlobalMemory(regions, independent, traffic)
+                self.regions.append(_Region(space, WINDOWS[space] + address, span, data))
+        self.log = defaultdict[_Region, list[Access]](list)
+        self.suspicion = ""  # describes the first race of a load whose value may go unused
+        self.suspects = defaultdict[tuple[_Region, Use], list[NDArray]](list)
+        self.is_poisoning = False  # whether those loads give garbage
+
+    def contents(self) -> list[NDArray]:
+        """Views of all that may be written."""
+        spans = (x.span for x in self.regions if x.span.writeable and x.span.size)
+        return [_host(1)[x.start - 1 : x.start - 1 + x.size].view(U8) for x in spans]
+
+    def report(self, region: _Region, race: Race, agents: str) -> None:
+        victims, use = race.victims, race.victims.use
+        unit, extra = (
+            (self.width, "") if agents == "blocks" else (1, " with no barrier between them")
+        )
+        numbers = (int(x.threads[0]) // unit for x in race)
+        first, second = sorted(n if agents == "blocks" else n % self.width for n in numbers)
+        message = f"{agents} {first} and {second} meet in {region.space} memory{extra}"
+        message += f", in `{use.text}` and `{race.writer.use.text}`"
+        if use.writes or not self.independent or region.space != "global":
+            raise VerificationError(message)
+        self.suspicion = self.suspicion or message
+        self.suspects[region, use].append(_keys(victims))
 
     def finish(self) -> None:
-        for accesses in self.log.values():
-            if not self.independent and all(x.agents[0] == 0 for x in accesses):
+        for region, accesses in self.log.items():
+            if not any(x.use.writes for x in accesses):
                 continue
-            if race := find_race(accesses):
-                if race[0] == _READ_ONLY_CACHE:
-                    raise VerificationError("the kernel writes memory that it loads as read-only")
-                raise VerificationError(f"blocks {race[0]} and {race[1]} meet in global memory")
+            if any(x.use.is_cached for x in accesses):
+                relevant = [x for x in accesses if x.use.writes or x.use.is_cached]
+                sides = np.concatenate([np.full(len(x.threads), +x.use.writes) for x in relevant])
+                for victims, _ in find_races(relevant, sides, 0):
+                    fault = "the kernel writes memory that it loads as read-only"
+                    raise VerificationError(f"{fault}, in `{victims.use.text}`")
+            blocks = np.concatenate([x.threads for x in accesses]) // self.width
+            if self.independent and blocks.min() < blocks.max():
+                for race in find_races(accesses, blocks, 0):
+                    self.report(region, race, "blocks")
+
+
+def _keys(access: Access) -> NDArray:
+    return np.asarray(access.threads << 32 ^ access.offsets)
 
 
 class Memory:
-    """What some blocks see. Their threads are numbered through, `width` to a block."""
+    """What some blocks see. Here, threads count from the first of those blocks."""
 
     def __init__(
-        self,
-        outer: GlobalMemory,
-        variables: Sequence[Variable],
-        shared_bytes: int,
-        blocks: range,
-        width: int,
+        self, outer: GlobalMemory, variables: Sequence[Variable], shared_bytes: int, blocks: range
     ) -> None:
-        self._outer, self._blocks, self._width = outer, blocks, width
+        self._outer, self._blocks, self._width = outer, blocks, outer.width
         regions = list(outer.regions)
         for space, address, size, _ in variables:
             if space in ("shared", "local"):
                 size = shared_bytes if size is None else size
-                data = garbage(size * len(blocks) * (width if space == "local" else 1))
+                data = garbage(size * len(blocks) * (outer.width if space == "local" else 1))
                 span = Span(data.ctypes.data, size, True)
                 regions.append(_Region(space, WINDOWS[space] + address, span, data))
         self._regions = {space: [x for x in regions if x.space == space] for space in WINDOWS}
@@ -165,47 +173,42 @@ class Memory:
         if np.bitwise_or.reduce(addresses) % use.size:
             thread = int(threads[np.argmax(addresses % use.size)])
             raise VerificationError(f"{self._act(use, thread)} that are misaligned")
+        places, outer = addresses + (span.start - start), self._outer
         if region.space == "local":
-            return np.asarray(addresses + (span.start - start) + threads * span.size)
-        if span.writeable:
-            self._record(use, region, threads, addresses - (start - start % 16))
-        is_shared = region.space == "shared"
-        if self._outer.traffic is not None and (is_shared or region.owner is None):
-            self._outer.traffic.update(_cost(threads, addresses, use.size, is_shared))
-        places = addresses + (span.start - start)
-        return places + threads // self._width * span.size if is_shared else places
+            return np.asarray(places + threads * span.size)
+        if is_shared := region.space == "shared":
+            places += threads // self._width * span.size
+        if outer.traffic is not None and (is_shared or region.owner is None):
+            outer.traffic.update(_cost(threads, addresses, use.size, is_shared))
+        if not span.writeable:
+            return places
+        numbers = threads + self._blocks.start * self._width
+        access = Access(use, numbers, addresses - (start - start % 16))
+        if not outer.is_poisoning:
+            self._record(region, access)
+        elif suspects := outer.suspects.get((region, use)):
+            places[np.isin(_keys(access), np.concatenate(suspects))] = _GARBAGE.ctypes.data
+        return places
 
-    def _record(self, use: Use, region: _Region, threads: NDArray, offsets: NDArray) -> None:
-        if region.space == "shared":
-            self._log[region].append(Access(threads, offsets, use.size, use.writes, use.is_atomic))
-            return
-        outer = self._outer
-        exemption = outer.exemptions.setdefault(use.exemption, len(outer.exemptions))
-        access = Access(threads, offsets, use.size, use.writes and not use.is_guess, exemption)
-        if use.is_cached:
-            blocks = np.broadcast_to(_READ_ONLY_CACHE, threads.shape)
-        else:
+    def _record(self, region: _Region, access: Access) -> None:
+        use, outer = access.use, self._outer
+        if not use.is_cached:
             self._log[region].append(access)
-            if outer.independent:
-                blocks = threads // self._width + self._blocks.start
-            elif use.writes:
-                blocks = np.broadcast_to(0, threads.shape)
-            else:
-                return
-        outer.log[region].append(access._replace(agents=blocks))
+        if region.space == "global" and (outer.independent or use.writes or use.is_cached):
+            outer.log[region].append(access)
 
     def settle(self, arrived: NDArray) -> None:
         """The blocks that this mask names have reached a barrier, or their end."""
         log, self._log = self._log, defaultdict(list)
         for region, accesses in log.items():
-            if race := find_race(accesses, self._width):
-                raise VerificationError(
-                    f"threads {race[0] % self._width} and {race[1] % self._width} meet in "
-                    f"{region.space} memory with no barrier between them"
-                )
+            if any(x.use.writes for x in accesses):
+                threads = np.concatenate([x.threads for x in accesses])
+                blocks, is_shared = threads // self._width, region.space == "shared"
+                for race in find_races(accesses, threads, blocks, is_shared=is_shared):
+                    self._outer.report(region, race, "threads")
             for x in () if arrived.all() else accesses:
-                if (kept := ~arrived[x.agents // self._width]).any():
-                    self._log[region].append(Access(x.agents[kept], x.offsets[kept], *x[2:]))
+                if (kept := ~arrived[x.threads // self._width - self._blocks.start]).any():
+                    self._log[region].append(x.only(kept))
 
     def text(self, address: int) -> str:
         """The C string at a generic address in global memory."""

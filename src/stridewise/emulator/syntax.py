@@ -204,10 +204,9 @@ class _Reader:
                 self._inline(self.functions[callee], [*results, *arguments])
                 return
             opcode, operands = f"call.{callee}", [results, arguments]
+        guard, text = guard and names[guard], " ".join(statement.text.split())
         self.listing.instructions.append(
-            Instruction(
-                opcode, operands, guard and names[guard], bool(negated), statement.note, found[0]
-            )
+            Instruction(opcode, operands, guard, bool(negated), statement.note, text)
         )
 
     def _inline(self, function: _Function, actuals: list[str]) -> None:
