@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from stridewise.ir import (
@@ -17,7 +18,7 @@ from stridewise.ir import (
     limits,
     ops,
 )
-from stridewise.passes.counters import Counter, counter, steps
+from stridewise.passes.counters import Counter, counters, steps
 
 COUNT_LOOPS = Rules()
 
@@ -51,10 +52,13 @@ def forward_invariants(b: Builder, loop: Op) -> Sequence[Value] | None:
 
 @COUNT_LOOPS.on(ops.while_)
 def count_trips(b: Builder, loop: Op) -> Sequence[Value] | None:
-    """A `while` on a counter is a `for`. A carry that gains `step` is `initial + step * trip`."""
-    found = counter(loop)
-    if found is None or (trips := _trips(b, loop, found)) is None:
+    """A `while` on counters is a `for`. A carry that gains `step` is `initial + step * trip`."""
+    if not all(found := counters(loop)):
         return None
+    counts = [count for each in found if each and (count := _trips(b, loop, each))]
+    if len(counts) < len(found):
+        return None
+    trips = functools.reduce(lambda x, y: b(ops.minimum, x, y), counts)
     gains = steps(loop)
     kept = [k for k in range(len(loop.operands)) if k not in gains]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stridewise.ir import INTEGERS, Op, Value, constant_of, ops
+from stridewise.ir import BOOL, INTEGERS, Op, Value, constant_of, ops
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,30 @@ def _less_constant(value: Value, step: int) -> tuple[int | None, Value]:
     return None, value
 
 
-def counter(loop: Op) -> Counter | None:
-    """The carry that decides the trip count, if the test is one comparison with an invariant.
+def counters(loop: Op) -> list[Counter | None]:
+    """For each condition that a loop's test requires: the carry that decides it, if one does."""
+    found, pending, gains = [], [*loop.regions[0].results], steps(loop)
+    while pending:
+        match (condition := _plain(pending.pop())).op:
+            case Op(ops.and_, operands) if condition.dtype == BOOL:
+                pending += operands
+            case Op(ops.not_equal, (flag, other)) if flag.dtype == BOOL and constant_of(other) == 0:
+                pending.append(flag)
+            case _:
+                found.append(_counter(loop, condition, gains))
+    return found
 
-    The limit is a value outside the loop, or a constant in its test.
-    """
-    test, gains = loop.regions[0], steps(loop)
-    match test.results[0].op:
+
+def counter(loop: Op) -> Counter | None:
+    """The carry that decides the trip count, if the test is one comparison with an invariant."""
+    first, *others = counters(loop)
+    return None if others else first
+
+
+def _counter(loop: Op, condition: Value, gains: dict[int, int]) -> Counter | None:
+    """If it compares a counter with a value outside the loop, or with a constant in its test."""
+    test = loop.regions[0]
+    match condition.op:
         case Op(ops.less | ops.less_equal as kind, (low, high)):
             for mover, limit, direction in (low, high, 1), (high, low, -1):
                 mover, limit = _plain(mover), _plain(limit)

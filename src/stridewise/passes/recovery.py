@@ -26,7 +26,7 @@ from stridewise.ir import (
     limits,
     ops,
 )
-from stridewise.passes.counters import counter, steps
+from stridewise.passes.counters import counters, steps
 from stridewise.passes.transfer import transfer, wrap
 
 LARGEST_EXPRESSION = 400  # atoms
@@ -197,7 +197,7 @@ class Recovery:
 
     def _trip(self, loop: Op) -> Expr | None:
         """How many trips came before this one. Gives the counter its range on the way."""
-        if (found := counter(loop)) is None:
+        if (found := next(filter(None, counters(loop)), None)) is None:
             return None
         argument, first = (
             loop.regions[1].arguments[found.carry],

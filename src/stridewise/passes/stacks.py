@@ -16,6 +16,7 @@ from stridewise.ir import (
     is_integral,
     ops,
 )
+from stridewise.passes.invariants import steady_ops
 from stridewise.passes.recovery import Recovery
 
 STACKS = Rules()
@@ -51,12 +52,8 @@ def hoist_repeats(b: Builder, loop: Op) -> Sequence[Value] | None:
     A gradient saves its indices so, and the backward loop could prove nothing of a stack.
     """
     (body,), initials = loop.regions, loop.operands[2:]
-    varying, steady = set(body.arguments), []
-    for op in body.ops:
-        if op.pure and varying.isdisjoint(op.inputs()):
-            steady.append(op)
-        else:
-            varying.update(op.results)
+    steady = steady_ops(body)
+    varying = {*body.arguments, *(x for op in set(body.ops).difference(steady) for x in op.results)}
     updates = {k: update for k in range(len(initials)) if (update := _update(body, k))}
     slices = {k: op.operands[1] for k, op in updates.items() if op.operands[1] not in varying}
     if slices:

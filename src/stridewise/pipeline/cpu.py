@@ -18,6 +18,7 @@ from stridewise.passes.decompose import DECOMPOSE
 from stridewise.passes.elementary import ELEMENTARY
 from stridewise.passes.guarded_updates import branch_on_guards
 from stridewise.passes.halves import halves
+from stridewise.passes.invariants import INVARIANTS
 from stridewise.passes.legalize import legalize
 from stridewise.passes.legalize.short_axes import SHORT_AXES, SHORT_LOOPS
 from stridewise.passes.legalize.variadic import RACING, VARIADIC
@@ -48,7 +49,7 @@ def simplify(function: Block, trace: Trace = untraced, *liberties: Rules) -> Blo
     rules = Rules(CANONICALIZE, COUNT_LOOPS, SHORT_LOOPS, STACKS)
     function = trace("canonicalize", share_loops(rewrite(function, rules)))
     if liberties:  # the loops of a tile kernel have only tiles to update
-        rules = Rules(CANONICALIZE, SPARSE_SUMS, MASKED_LOOPS)
+        rules = Rules(CANONICALIZE, SPARSE_SUMS, MASKED_LOOPS, INVARIANTS)
         function = trace("updates", branch_on_guards(rewrite(function, rules), rules))
     rules = Rules(CANONICALIZE, *liberties, PERIODIC_BRANCHES, VARIADIC, SHORT_AXES, DECOMPOSE)
     function = trace("decompose", rewrite(function, rules))
