@@ -241,12 +241,47 @@ exit:
   ret i1 %more
 }
 
+; A result of a few megabytes may hold no whole huge page. But if it has no pages yet, and the
+; huge ones that it overlaps are mapped, it shares those with its neighbours among XLA's temporaries.
+define internal void @prepare_medium(ptr %result, i64 %bytes) {
+  %residence = alloca [1536 x i8]                   ; for three huge pages
+  %medium = icmp uge i64 %bytes, 1048576
+  br i1 %medium, label %check_pages, label %exit
+check_pages:
+  %address = ptrtoint ptr %result to i64
+  %first = and i64 %address, -2097152
+  %end = add i64 %address, %bytes
+  %limit = call i64 @round_up(i64 %end)
+  %length = sub i64 %limit, %first
+  %start = inttoptr i64 %first to ptr
+  %last = sub i64 %end, 65536
+  %page = and i64 %last, -65536
+  %probe = inttoptr i64 %page to ptr
+  store i8 1, ptr %residence
+  call i32 @mincore(ptr %probe, i64 1, ptr %residence)
+  %flags = load i8, ptr %residence
+  %resident = trunc i8 %flags to i1
+  br i1 %resident, label %exit, label %check_mapping
+check_mapping:
+  %status = call i32 @mincore(ptr %start, i64 %length, ptr %residence)
+  %mapped = icmp eq i32 %status, 0
+  br i1 %mapped, label %advise, label %exit
+advise:
+  call i32 @madvise(ptr %start, i64 %length, i32 14)  ; MADV_HUGEPAGE
+  br label %exit
+exit:
+  ret void
+}
+
 ; If a large result has no pages yet, gives it spare ones, or else asks for huge ones. Returns its
 ; size if so. Its main run is as many whole huge pages as fit at any address.
 define internal i64 @prepare_result(ptr %result, i64 %bytes, ptr %operands, i64 %count) {
   %residence = alloca [512 x i8]
   %large = icmp uge i64 %bytes, 4194304
-  br i1 %large, label %check_alias, label %exit
+  br i1 %large, label %check_alias, label %medium
+medium:
+  call void @prepare_medium(ptr %result, i64 %bytes)
+  br label %exit
 check_alias:
   %in_place = call i1 @is_among(ptr %result, ptr %operands, i64 %count)
   %address = ptrtoint ptr %result to i64
