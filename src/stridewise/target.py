@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+FIRST_LEVEL = 32 << 10  # bytes of the nearest cache; it is about this on every processor
+
 
 class Events(NamedTuple):
     """What takes time. The cost model counts these, and a target gives the seconds for each."""
@@ -130,3 +132,8 @@ class Target:
     # Bytes of a tile kernel's output from which its stores bypass the cache. Its size is known
     # only at the launch, where no cost model runs.
     streaming_from: int = 16 << 20
+
+    @property
+    def registers(self) -> int:
+        """For vectors. NEON's 32 are used in pairs."""
+        return 32 if self.vector_bytes == 64 else 16

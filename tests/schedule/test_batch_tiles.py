@@ -76,6 +76,55 @@ def with_a_total_between(x):
     return y, repeated(lambda z: z * y.sum())(y)
 
 
+@jax.vmap
+def table_of_costs(x):
+    def row(above, v):
+        return lax.scan(lambda left, up: 2 * (jnp.minimum(left, up) + v,), v, above)[1], None
+
+    return lax.scan(row, x, x[:4])[0]
+
+
+@jax.vmap
+def with_shared_pivots(x):
+    """The pivots are the same for all of the batch, and as many as it has elements."""
+
+    def forward(carry, v):
+        return 2 * ((1 / (3 - carry[0]), v + carry[0] * carry[1]),)
+
+    rows = lax.scan(forward, (0.0, 0.0), x)[1]
+    return lax.scan(lambda y, row: 2 * (row[1] - row[0] * y,), 0.0, rows, reverse=True)[1]
+
+
+def along_the_rows(x):
+    return lax.fori_loop(1, x.shape[1], lambda k, x: x.at[:, k, 1:].add(x[:, k - 1, :-1] / 2), x)
+
+
+def solves_at_each_step(x):
+    ones = 1 + x * x
+    return repeated(lambda y: lax.linalg.tridiagonal_solve(ones, 4 * ones, ones, y))(x[..., None])
+
+
+def both_ways(x):
+    return there_and_back(there_and_back(x).T).T
+
+
+class Turned(Tiled):
+    def pick(self, drafts):
+        turned = [draft for draft in drafts if draft.block.source.graph.layout.batch_last]
+        return super().pick(turned or drafts)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [(table_of_costs, (23, 7)), (along_the_rows, (23, 6, 3)), (solves_at_each_step, (23, 7))],
+)
+def test_loops_in_a_tile_may_have_the_batch_last(fn, shape):
+    (loop,) = tile_loops(planned(fn, noise(*shape), schedule=Turned))
+    inner = [step for plan in loop.plans[0].nested() for step in plan.steps]
+    carries = [x for step in inner if isinstance(step, Loop) for x in step.writes]
+    assert carries and all(x.shape[-1] == 5 for x in carries)
+
+
 @pytest.mark.parametrize(
     ("fn", "shape", "runs"),
     [
@@ -88,6 +137,8 @@ def with_a_total_between(x):
         (down_the_columns, (6, 43), 1),
         (repeated(lambda x: x + jnp.roll(x, 1, 0) * x.max(0)), (12, 12), 1),
         (with_a_total_between, (41,), 2),
+        (with_shared_pivots, (21, 21), 1),
+        (both_ways, (23, 21), 2),
     ],
 )
 def test_tiles_give_the_same_results(fn, shape, runs):

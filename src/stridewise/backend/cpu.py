@@ -19,7 +19,7 @@ _STREAM = importlib.resources.files(__package__).joinpath("stream.ll").read_text
 _SUBNORMALS = importlib.resources.files(__package__).joinpath("subnormals.ll").read_text()
 _LAP = importlib.resources.files(__package__).joinpath("lap.ll").read_text()
 _PARAMETERS = "ptr %buffers, ptr %arena, ptr %team"
-LARGE_RESULT = 4 << 20  # bytes; any such buffer holds a whole, aligned huge page
+LARGE_RESULT = 1 << 20  # bytes from which a result is worth huge pages; see `runtime/memory.ll`
 
 
 def to_llvm(nests: Nests, target: Target) -> str:
@@ -145,6 +145,10 @@ def _prefetch(f: Function, op: Op) -> None:
     f.do(f"call void @llvm.prefetch(ptr {address_of(f, *op.operands)}, i32 0, i32 3, i32 1)")
 
 
+def _touch(f: Function, op: Op) -> None:
+    f.let(f"load volatile i8, ptr {address_of(f, *op.operands)}")
+
+
 def _distance(f: Function, op: Op) -> str:
     a, b = (f.let(f"ptrtoint {f.typed(buffer)} to i64") for buffer in op.operands)
     return f.let(f"sub i64 {a}, {b}")
@@ -174,6 +178,7 @@ EMISSIONS: dict[OpKind, Emission] = control.SHARED | {
     ops.stream: _stream,
     ops.stream_vector: _stream_vector,
     ops.prefetch: _prefetch,
+    ops.touch: _touch,
     ops.fence: _fence,
     ops.distance: _distance,
     ops.process_memory: lambda f, op: "null",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from stridewise.index import Shape
 from stridewise.ir import ops
 from stridewise.ir.core import Block, Op, OpKind, Value
 from stridewise.ir.types import I64, INDEX, DType, Literal, NDArray, Type, signed
+
+T = TypeVar("T")
 
 
 class Builder:
@@ -43,7 +45,7 @@ class Builder:
         (result,) = self.emit(kind, *operands, **attributes)
         return result
 
-    def remember(self, key: Hashable, build: Callable[[], Value]) -> Value:
+    def remember(self, key: Hashable, build: Callable[[], T]) -> T:
         """Build a value once for as long as it stays in scope."""
         if key not in self._known:
             self._known[key] = build()

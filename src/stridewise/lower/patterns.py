@@ -5,9 +5,10 @@ Strides, reversals, repeats, interleaved records and the vectors at a periodic e
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from stridewise.index import Expr
 from stridewise.ir import Builder, Value, ops
@@ -18,6 +19,8 @@ from stridewise.stages.fields import LONGEST_RECORD
 
 MOST_BASES = 4
 FEWEST_TRANSPOSED = 12  # fields of a store; fewer are blended into each vector one by one
+
+Strided: TypeAlias = tuple[View, Expr, int]  # the address of a read's first lane, and its step
 
 
 class Emitter(Hashable, Protocol):
@@ -76,22 +79,44 @@ def load(emitter: Emitter, view: View, places: Sequence[Expr | None]) -> Value:
     return b(ops.shuffle, *parts, lanes=tuple(picks))
 
 
+def find_records(reads: Iterable[Strided], width: int) -> dict[Strided, tuple[int, int]]:
+    """Reads whose lanes lie side by side, as in a transpose: each as a field of so many."""
+    offsets: dict[Strided, set[int]] = defaultdict(set)
+    for view, start, step in reads if width.bit_count() == 1 else ():
+        offsets[view, start - start.constant, step].add(start.constant)
+    found = {}
+    for (view, base, step), wanted in offsets.items():
+        for first in (offset for offset in wanted if offset - 1 not in wanted):
+            length = next(n for n in itertools.count(1) if first + n not in wanted)
+            for part in transposes.parts_of(length, width)[::-1]:
+                for k in part if len(part) > 1 else ():
+                    found[view, base + first + k, step] = k - part.start, len(part)
+    return found
+
+
+def load_field(
+    emitter: Emitter, view: View, start: Expr, step: int, width: int, field: int, fields: int
+) -> Value:
+    """Records are loaded whole and only once, and transposed in registers."""
+    b = emitter.builder
+
+    def transposed() -> list[Value]:
+        places = (emitter.scalar(start - field + step * lane) for lane in range(width))
+        return transposes.fields_of(
+            b, [b(ops.load, view.buffer, x, shape=(fields,)) for x in places]
+        )
+
+    return b.remember((emitter, view, start - field, step, fields), transposed)[field]
+
+
 def load_strided(emitter: Emitter, view: View, start: Expr, step: int, width: int) -> Value:
     """A field of long records is loaded with its neighbours, which other reads may want."""
-    b, field = emitter.builder, start.constant % max(step, 1)
+    field = start.constant % max(step, 1)
     if WIDEST_GAP < step <= LONGEST_RECORD and width.bit_count() == 1:
         part = next(part for part in transposes.parts_of(step, width) if field in part)
         first = start - field + part.start
         if len(part) > 1 and first.within(0, view.capacity - step * (width - 1) - len(part)):
-
-            def record(at: Expr) -> Value:
-                return b.remember(
-                    (emitter, view, at, len(part)),
-                    lambda: b(ops.load, view.buffer, emitter.scalar(at), shape=(len(part),)),
-                )
-
-            loaded = [record(first + step * lane) for lane in range(width)]
-            return transposes.field_of(b, loaded, field - part.start)
+            return load_field(emitter, view, start, step, width, field - part.start, len(part))
     return load(emitter, view, [start + step * lane for lane in range(width)])
 
 

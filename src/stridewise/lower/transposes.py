@@ -1,6 +1,5 @@
 """Arrays of long structures: records are loaded and stored whole, and transposed in registers.
 
-Each level of the network doubles the records in a vector and halves its fields, or the reverse.
 A field then takes a few shuffles, where moving each lane by itself would take one for each lane.
 """
 
@@ -24,18 +23,26 @@ def parts_of(length: int, width: int) -> list[range]:
     return parts
 
 
-def field_of(b: Builder, records: Sequence[Value], field: int) -> Value:
-    """One field of each record. Other fields share the early levels, as the builder shares ops."""
-    width, fields = len(records), records[0].tile.size
-    while len(records) > 1:
-        size = records[0].tile.size
-        kept = fields if 2 * size <= width else fields // 2
-        first = field - field % kept
-        lanes = tuple(k for k in range(2 * size) if first <= k % fields < first + kept)
-        pairs = zip(records[::2], records[1::2], strict=True)
-        records = [b(ops.shuffle, *pair, lanes=lanes) for pair in pairs]
-        field, fields = field - first, kept
-    return records[0]
+def fields_of(b: Builder, records: Sequence[Value]) -> list[Value]:
+    """A vector for each field of the records, of which there are as many or more.
+
+    Records are laid side by side in square blocks. In those, ever smaller blocks off the diagonal
+    swap places, so that only the first levels cross the halves of a register.
+    """
+    width, side = len(records), records[0].tile.size
+    lanes = tuple(range(width))
+    rows = [*records]
+    if side < width:
+        rows = [b(ops.shuffle, *records[k::side], lanes=lanes) for k in range(side)]
+    for bit in (side >> shift for shift in range(1, side.bit_length())):
+        picks = [
+            tuple((width + k - bit if k & bit else k) + shift for k in lanes) for shift in (0, bit)
+        ]
+        rows = [
+            b(ops.shuffle, rows[k & ~bit], rows[k | bit], lanes=picks[bool(k & bit)])
+            for k in range(side)
+        ]
+    return rows
 
 
 def records_of(b: Builder, fields: Sequence[Value]) -> Iterator[tuple[int, Value]]:

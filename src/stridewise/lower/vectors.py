@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from stridewise.lower.frame import Frame, View
 from stridewise.passes.materialize import Materializer
 from stridewise.stages import terms
 from stridewise.stages.bounds import narrowed, reduced_bounds
+from stridewise.stages.fields import LONGEST_RECORD
 from stridewise.stages.terms import (
     REDUCTION_VARIABLE,
     Apply,
@@ -60,6 +61,7 @@ class Lanes:
         self.shape = (width,) if width > 1 else ()
         self._vectors = Materializer(frame.builder, self._leaf)
         self._values: dict[Term, Value] = {}
+        self._records: dict[patterns.Strided, tuple[int, int]] = {}
 
     def at_lane(self, x: Expr, lane: int = 0) -> Expr:
         return ix.substitute(x, {self.name: self.first + lane})
@@ -185,6 +187,8 @@ class Lanes:
             start = self.at_lane(address)
             if step == 1:
                 return b(ops.load, view.buffer, self.scalar(start), shape=self.shape)
+            if record := self._records.get((view, start, step)):
+                return patterns.load_field(self, view, start, step, self.width, *record)
             return patterns.load_strided(self, view, start, step, self.width)
         if self.is_patterned:
             lanes = self._each_lane((inside, view.address(view.clamped(index))))
@@ -218,16 +222,31 @@ class Lanes:
             return b(ops.load_each, view.buffer, b.splat(self.integer(address), self.shape), *mask)
         return patterns.load(self, view, [self.at_lane(address, k) for k in range(self.width)])
 
-    def store(self, stores: Sequence[tuple[View, Index, Term]]) -> None:
-        """All values are computed first, so that a store cannot change what another one reads."""
-        values = [self.vector(term) for _, _, term in stores]
-        runs = []
-        for (view, index, _), value in zip(stores, values, strict=True):
+    def store(self, stores: Sequence[tuple[View, Index, Term]], *, in_turn: bool = False) -> None:
+        """All values are computed first, so that a store cannot change what another one reads.
+
+        Where none could, they may go `in_turn`, which keeps fewer registers busy.
+        """
+        reads = self._strided_reads([term for _, _, term in stores])
+        self._records, runs = patterns.find_records(reads, self.width), []
+        for view, index, term in stores:
             address = view.address(index)
             step = ix.slope(address, self.name) if self.width > 1 else 1
             assert step
-            runs.append(patterns.Run(view, self.at_lane(address), step, value))
+            runs.append(patterns.Run(view, self.at_lane(address), step, self.vector(term)))
+            if in_turn and step == 1:
+                patterns.store(self, [runs.pop()])
         patterns.store(self, runs)
+
+    def _strided_reads(self, roots: Sequence[Term]) -> Iterator[patterns.Strided]:
+        for term in terms.walk(*roots) if self.width > 1 else ():
+            if isinstance(term, Read) and REDUCTION_VARIABLE not in term.names:
+                view, index = term.detail, term.exprs
+                moving = tuple(axis for axis, x in enumerate(index) if self.varies(x))
+                address = view.address(view.clamped(index, moving))
+                step = ix.slope(address, self.name)
+                if step and abs(step) > LONGEST_RECORD and view.inside(index, moving) is ix.TRUE:
+                    yield view, self.at_lane(address), step
 
     def _afresh(self) -> Lanes:
         """For a region, whose values must not be used after it."""

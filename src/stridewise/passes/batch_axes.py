@@ -73,7 +73,7 @@ def follow(op: Op, axes: Axes) -> bool:
     if axes.keys().isdisjoint(op.inputs()):
         return True
     if op.kind in LOOPS:
-        return follow_loop(op, axes, {})
+        return _follow_inner_loop(op, axes)
     if op.kind is ops.case or any(x in axes for region in op.regions for x in region.captures()):
         return False
     for axis, extent in enumerate(op.results[0].shape):
@@ -82,6 +82,29 @@ def follow(op: Op, axes: Axes) -> bool:
             axes.update(dict.fromkeys(op.results, axis))
             return True
     return False
+
+
+def _follow_inner_loop(loop: Op, axes: Axes) -> bool:
+    """A carry that reads nothing of the batch may still have its axis, and so can be cut too."""
+    needed = dict(axes)
+    if not follow_loop(loop, needed, {}):
+        return False
+    model = min((x for x in loop.results if x in needed), key=lambda x: x.tile.size, default=None)
+    guesses = guess_axes(loop, model, needed[model]) if model else {}
+    seeds = {k: axis for k, axis in guesses.items() if loop.results[k] not in needed}
+    if not (seeds and follow_loop(loop, axes, seeds)):
+        axes.update(needed)
+    return True
+
+
+def guess_axes(loop: Op, model: Value, axis: int) -> dict[int, int]:
+    """For each carry, an axis that matches the model's. Stacks have more axes in front."""
+    guesses = {}
+    for carry, result in enumerate(loop.results):
+        aligned = axis + len(result.shape) - len(model.shape)
+        if matches := [k for k, extent in enumerate(result.shape) if extent == model.shape[axis]]:
+            guesses[carry] = aligned if aligned in matches else matches[0]
+    return guesses
 
 
 def carries_of(loop: Op, values: Sequence[Value]) -> Sequence[Value]:

@@ -9,11 +9,11 @@ own elements have.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stridewise.index import Shape
 from stridewise.ir import INDEX, Block, Builder, Op, Value, ops, remove_dead, replaced
 from stridewise.passes.batch_axes import (
     LOOPS,
@@ -21,13 +21,17 @@ from stridewise.passes.batch_axes import (
     carries_of,
     follow,
     follow_loop,
+    guess_axes,
     operand_axes,
 )
+from stridewise.passes.batch_lanes import UPDATES, Turner
 
 LANES = 16  # a longer tile is a multiple of this, so that its vectors are full
 SHORTEST = 128  # elements of a tile, however many bytes they take
+SHORTEST_TURNED = 32  # places of a tile whose rows are just those
 LEAST_TILES = 8  # if tiles can be that small, so that threads have some to share
 MOST_FIELDS = 4  # values that count as one element of the batch
+MOST_GUESSES = 4
 DEEPEST_CUT = 40  # ops that are made again on a tile, before a value is just sliced
 
 
@@ -39,6 +43,7 @@ class _Run:
     axes: Axes
     extent: int
     size: int
+    is_turned: bool  # whether its loops have the batch axis last; see `batch_lanes.py`
 
     def inputs(self) -> list[Value]:
         return [value for op in self.ops for value in op.inputs()]
@@ -48,17 +53,23 @@ class _Run:
         return [value for op in self.ops for value in op.results]
 
 
-def tile_batches(block: Block, elements: int, nbytes: int) -> tuple[Block, list[Op]]:
-    """The block with its batches in tiles, and the loops over tiles, whose trips are independent.
+@dataclass(frozen=True)
+class Tiling:
+    """A tile has about so many elements of a batch, or fewer if they would take more bytes."""
 
-    A tile has about this many elements of the batch, or fewer if its arrays would take more bytes.
-    """
+    elements: int
+    nbytes: int
+    turns: bool  # whether loops get the batch axis last, where the program has it elsewhere
+
+
+def tile_batches(block: Block, tiling: Tiling) -> tuple[Block, list[Op]]:
+    """The block with its batches in tiles, and the loops over tiles, which are parallel."""
     items: list[Op | _Run] = [*block.ops]
     for loop in block.ops if all(op.pure for op in block.ops) else ():
         if loop.kind in LOOPS and loop in items:
             start = items.index(loop)
-            items[start:] = _with_run(loop, items[start + 1 :], block.results, elements, nbytes)
-    if not any(isinstance(item, _Run) for item in items):
+            items[start:] = _with_run(loop, items[start + 1 :], block.results, tiling)
+    if not any(isinstance(item, _Run) and item.is_turned == tiling.turns for item in items):
         return block, []
     b, values, loops = Builder(), dict[Value, Value](), []
     b.block.arguments = block.arguments
@@ -66,58 +77,80 @@ def tile_batches(block: Block, elements: int, nbytes: int) -> tuple[Block, list[
         if isinstance(item, Op):
             b.clone(item, values)
             continue
-        used = {*block.results, *(x for later in items[number + 1 :] for x in later.inputs())}
-        loops.append(_emit(b, item, [x for x in item.results if x in used], values))
+        used = _used(items[number + 1 :], block.results)
+        outputs = [x for x in item.results if x in used]
+        loops.append(_emit(b, item, _feeders(items[:number], used), outputs, values))
     tiled = b.finish(values.get(result, result) for result in block.results)
     remove_dead(tiled)
     return tiled, loops
 
 
 def _with_run(
-    loop: Op, rest: Sequence[Op | _Run], results: Sequence[Value], elements: int, nbytes: int
+    loop: Op, rest: Sequence[Op | _Run], results: Sequence[Value], tiling: Tiling
 ) -> list[Op | _Run]:
     """The loop and what follows it, in an order that has the loop's run as one item."""
-    for seeds in _seeds(loop, elements):
-        axes: Axes = {}
-        if not follow_loop(loop, axes, seeds) or _leaves_out(loop, axes, rest, results):
+    for seeds in _seeds(loop, tiling.elements):
+        own: Axes = {}
+        if not follow_loop(loop, own, seeds):
+            continue
+        # A result with no batch axis belongs to no tile, so nothing outside the run may need it.
+        for is_strict in False, True:
+            axes = dict(own)
+            members, before, after = _grown(loop, rest, results, axes, is_strict=is_strict)
+            if not any(_leaves_out(op, axes, after, results) for op in members):
+                break
+        else:
             continue
         # A trip may work on just one row of a carry, and that must still fill vectors.
-        smallest = min(axes, key=lambda x: x.tile.size)
-        members, before, after = _grown(loop, rest, results, axes)
+        smallest = min(own, key=lambda x: x.tile.size)
         extent = smallest.shape[axes[smallest]]
-        # Each place along the axis holds some elements of the batch, or the fields of just one.
-        each = smallest.tile.size // extent
-        each = 1 if each <= MOST_FIELDS else each
-        touched = {x for op in members if op.kind in LOOPS for x in (*op.inputs(), *op.results)}
-        total = sum(x.tile.nbytes for x in touched if extent in x.shape and not _is_spread(x))
-        size = min(elements // each, nbytes * extent // total, extent // LEAST_TILES)
-        size = max(size, min(elements, SHORTEST) // each, 1)
-        size -= size % LANES if size > LANES else 0
+        is_turned = tiling.turns and any(math.prod(x.shape[k + 1 :]) > 1 for x, k in own.items())
+        size = _size(members, extent, smallest.tile.size // extent, tiling, is_turned=is_turned)
         if 2 * size <= extent:
-            return [*before, _Run(members, axes, extent, size), *after]
+            return [*before, _Run(members, axes, extent, size, is_turned), *after]
     return [loop, *rest]
 
 
+def _size(members: Sequence[Op], extent: int, each: int, tiling: Tiling, *, is_turned: bool) -> int:
+    """Each place along the batch axis holds some elements of the batch, or the fields of one."""
+    each = 1 if each <= MOST_FIELDS else each
+    touched = {x for op in members if op.kind in LOOPS for x in (*op.inputs(), *op.results)}
+    total = sum(x.tile.nbytes for x in touched if extent in x.shape and not _is_spread(x))
+    row = 1 if is_turned else each  # the elements that each place adds to a row
+    size = min(tiling.elements // row, tiling.nbytes * extent // total, extent // LEAST_TILES)
+    size = max(size, min(tiling.elements, SHORTEST) // each, 1)
+    size = max(size, min(tiling.elements, SHORTEST_TURNED)) if is_turned else size
+    return size - size % LANES if size > LANES else size
+
+
+def _feeders(earlier: Sequence[Op | _Run], used_later: set[Value]) -> set[Op]:
+    """The ops before a run that nothing else needs. Each tile can compute its own part of them."""
+    needed, feeders = set(used_later), set()
+    for item in earlier[::-1]:
+        if isinstance(item, Op) and needed.isdisjoint(item.results):
+            feeders.add(item)
+        else:
+            needed.update(item.inputs())
+    return feeders
+
+
 def _seeds(loop: Op, elements: int) -> Iterator[dict[int, int]]:
-    """Guesses at the batch axes of the carries, from the smallest one that could fill tiles."""
+    """Guesses at the batch axes of the carries, from the smallest ones that could fill tiles.
+
+    A carry that only looks batched spoils a guess about all, so there are guesses about one too.
+    """
     large = [x for x in loop.results if x.tile.size >= 2 * min(elements, SHORTEST)]
     if model := min(large, key=lambda x: x.tile.size, default=None):
         for axis, extent in enumerate(model.shape):
             if extent > 1 and (extent >= 4 * LANES or model.tile.size <= 4 * elements * extent):
-                guesses = (_like(x.shape, model.shape, axis) for x in loop.results)
-                yield {k: guess for k, guess in enumerate(guesses) if guess is not None}
+                yield (every := guess_axes(loop, model, axis))
+                alike = [k for k in every if loop.results[k].shape == model.shape]
+                yield from ({k: axis} for k in alike[:MOST_GUESSES] if len(every) > 1)
 
 
 def _leaves_out(op: Op, axes: Axes, rest: Sequence[Op | _Run], results: Sequence[Value]) -> bool:
     """Whether an op has a result that is needed but has no batch axis, so that no tile owns it."""
     return any(x not in axes and x in _used(rest, results) for x in op.results)
-
-
-def _like(shape: Shape, model: Shape, axis: int) -> int | None:
-    """A guess at the axis of a shape that matches the model's. Stacks have more axes in front."""
-    aligned = axis + len(shape) - len(model)
-    matches = [k for k, extent in enumerate(shape) if extent == model[axis]]
-    return aligned if aligned in matches else next(iter(matches), None)
 
 
 def _is_spread(value: Value) -> bool:
@@ -129,9 +162,12 @@ def _used(items: Sequence[Op | _Run], results: Sequence[Value]) -> set[Value]:
 
 
 def _grown(
-    loop: Op, rest: Sequence[Op | _Run], results: Sequence[Value], axes: Axes
+    loop: Op, rest: Sequence[Op | _Run], results: Sequence[Value], axes: Axes, *, is_strict: bool
 ) -> tuple[list[Op], list[Op | _Run], list[Op | _Run]]:
-    """The ops of a run, the other items that do not depend on it, and those that do."""
+    """The ops of a run, the other items that do not depend on it, and those that do.
+
+    If it `is_strict`, an op joins only if all that is needed of it has a batch axis.
+    """
     members, before = [loop], []
     inside, late = set(loop.results), set[Value]()
     for item in rest:
@@ -142,7 +178,7 @@ def _grown(
             isinstance(item, Op)
             and late.isdisjoint(inputs)
             and follow(item, axes)
-            and not _leaves_out(item, axes, rest, results)
+            and not (is_strict and _leaves_out(item, axes, rest, results))
         ):
             members.append(item)
             inside.update(item.results)
@@ -162,14 +198,15 @@ def _grown(
 _WORTH_STORING = (ops.transpose, ops.gather, ops.dynamic_update_slice)  # of the views
 
 
-def _emit(b: Builder, run: _Run, outputs: Sequence[Value], values: dict[Value, Value]) -> Op:
+def _emit(
+    b: Builder, run: _Run, feeders: set[Op], outputs: Sequence[Value], values: dict[Value, Value]
+) -> Op:
     """The last tile overlaps the one before it, and stores the same bits again."""
     with b.region([INDEX, *(x.type for x in outputs)]) as body:
         start = b(ops.multiply, body.arguments[0], b.constant(run.size))
-        tiler = _Tiler(b, run, start, dict(values))
-        for value, axis in _sliced(run):
-            if value.op and value.op.kind is ops.transpose:
-                tiler.turn(value.op, axis)
+        tiler = _Tiler(b, run, start, dict(values), feeders)
+        for value, axis in _read_in_loops(run):
+            tiler.fetch(value, axis)
         for op in run.ops:
             tiler.emit(op)
         for x, whole in zip(outputs, body.arguments[1:], strict=True):
@@ -182,28 +219,44 @@ def _emit(b: Builder, run: _Run, outputs: Sequence[Value], values: dict[Value, V
     return loop
 
 
-def _sliced(run: _Run) -> list[tuple[Value, int]]:
-    """The values from outside a run of which it reads a tile. A trial emission finds them."""
+def _read_in_loops(run: _Run) -> list[tuple[Value, int]]:
+    """The outer values of which a run's loops read a tile. A trial emission finds them."""
     trial = Builder()
-    tiler = _Tiler(trial, run, trial.constant(0), {})
+    tiler = _Tiler(trial, run, trial.constant(0), {}, set())
     for op in run.ops:
         tiler.emit(op)
-    outside = set(run.inputs())
+    outside = {x for op in run.ops for region in op.regions for x in region.captures()}
+    outside.difference_update(run.results)
     return [(value, axis) for value, axis in tiler.sliced if value in outside]
 
 
 class _Tiler:
     """Emits ops for one tile. `values` has a tile of each batched value, and all of any other."""
 
-    def __init__(self, b: Builder, run: _Run, start: Value, values: dict[Value, Value]) -> None:
+    def __init__(
+        self, b: Builder, run: _Run, start: Value, values: dict[Value, Value], feeders: set[Op]
+    ) -> None:
         self.b, self.start, self.values = b, start, values
         self.axes, self.size = run.axes, run.size
-        self._shared: set[Op] = set()  # those in loops that do not depend on a batched value
+        self._turner = Turner(b) if run.is_turned else None
+        # Ops that depend on no batched value, and are made again on a tile where one needs them.
+        self._shared = set(feeders)
+        self._fetched: dict[tuple[Value, int], Value] = {}
         self.sliced: dict[tuple[Value, int], None] = {}
 
-    def turn(self, transpose: Op, axis: int) -> None:
-        """Transpose a tile once, ahead of the loops that would read it a column at a time."""
-        self.b.remember((self, transpose.result, axis), lambda: self._on_tile(transpose, axis)[0])
+    def fetch(self, value: Value, axis: int) -> None:
+        """Ahead of the loops, whose trips might otherwise read an array a column at a time.
+
+        The barrier asks for a tile in memory with its axes in this order, if it is not so already.
+        """
+        tile = self._turned(self._tile(value, axis), axis)
+        self._fetched[value, axis] = self._restored(self.b(ops.optimization_barrier, tile), axis)
+
+    def _turned(self, value: Value, axis: int | None) -> Value:
+        return self._turner.turned(value, axis) if self._turner and axis is not None else value
+
+    def _restored(self, value: Value, axis: int | None) -> Value:
+        return self._turner.restored(value, axis) if self._turner and axis is not None else value
 
     def starts(self, value: Value, axis: int) -> Sequence[Value]:
         return replaced([self.b.constant(0)] * len(value.shape), axis, self.start)
@@ -234,7 +287,7 @@ class _Tiler:
             whole, sizes = self.values.get(value, value), replaced(value.shape, axis, self.size)
             return self.b(ops.dynamic_slice, whole, *self.starts(value, axis), sizes=sizes)
 
-        return self.b.remember((self, value, axis), cut)
+        return self._fetched.get((value, axis)) or self.b.remember((self, value, axis), cut)
 
     def _on_tile(self, op: Op, axis: int, depth: int = 0) -> Sequence[Value]:
         wanted = operand_axes(op, axis)
@@ -252,22 +305,28 @@ class _Tiler:
                 new.results = self.b.inline(old, new.arguments, self.values)
             regions.append(new)
         self.b.origin = op.origin
+        if self._turner and op.kind in UPDATES:
+            return [self._turner.update(op, operands, wanted, regions)]
         return self.b.emit(op.kind, *operands, regions=regions, **attributes)
 
     def _loop(self, loop: Op) -> Sequence[Value]:
+        axes = [self.axes.get(result) for result in loop.results]
+
         def tiles(values: Sequence[Value]) -> list[Value]:
-            pairs = zip(values, loop.results, strict=True)
-            return [self._tile(x, self.axes.get(result)) for x, result in pairs]
+            return [self._turned(self._tile(x, k), k) for x, k in zip(values, axes, strict=True)]
 
         initials, regions = tiles(carries_of(loop, loop.operands)), []
         bounds = [self._tile(x, None) for x in loop.operands[: len(loop.operands) - len(initials)]]
         for old in loop.regions:
             with self.b.region(x.type for x in (*bounds[:1], *initials)) as new:
-                self.values.update(zip(old.arguments, new.arguments, strict=True))
+                carries = map(self._restored, carries_of(loop, new.arguments), axes)
+                arguments = *new.arguments[: len(bounds[:1])], *carries
+                self.values.update(zip(old.arguments, arguments, strict=True))
                 for op in old.ops:
                     self.emit(op)
                 is_body = old is loop.regions[-1]
                 new.results = tiles(old.results) if is_body else [self._tile(old.results[0], None)]
             regions.append(new)
         self.b.origin = loop.origin
-        return self.b.emit(loop.kind, *bounds, *initials, regions=regions, **loop.attributes)
+        results = self.b.emit(loop.kind, *bounds, *initials, regions=regions, **loop.attributes)
+        return [*map(self._restored, results, axes)]

@@ -33,6 +33,9 @@ class Budget:
         """Whether one more candidate may be planned. Half the time is kept for making the code."""
         return 2 * (self.spent + planning) <= self.allowed
 
+    def has_room(self, code: float) -> bool:
+        return self.spent + code <= self.allowed
+
     @property
     def is_overrun(self) -> bool:
         """Whether even the plainest code would take far too long. The estimate is rough."""

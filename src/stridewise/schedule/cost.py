@@ -19,16 +19,16 @@ from stridewise.schedule import load as loads
 from stridewise.schedule.data import GroupSchedule
 from stridewise.schedule.gpu.cost import kernel_events, resident_events
 from stridewise.schedule.gpu.resident import Residence
+from stridewise.schedule.jamming import jammed_nests
 from stridewise.schedule.load import Load
 from stridewise.schedule.plan import Branch, Group, Loop, Plan, Step, tile_counts
-from stridewise.schedule.streams import SHORTEST_LONE_ROW
+from stridewise.schedule.streams import SHORTEST_LONE_ROW, is_one_block
 from stridewise.schedule.work import Work, measure
 from stridewise.stages.blocks import Site
 from stridewise.stages.stage import LARGEST_LOCAL, Routine, Stage
 from stridewise.stages.terms import Array
-from stridewise.target import Events, Target
+from stridewise.target import FIRST_LEVEL, Events, Target
 
-FIRST_LEVEL = 32 << 10  # bytes of the nearest cache; it is about this on every processor
 UNKNOWN_TRIPS = 100  # taken for a loop whose count is known only at run time
 UNKNOWN_TRIPS_OF_A_TILE = 50  # of a vmapped `while`: it waits only for its own slowest element
 LATENESS = 0.5  # of a tile's time, by which the last thread is expected to lag the others
@@ -88,7 +88,7 @@ class CostModel:
         def work_of(stage: Stage) -> Work:
             return self.work(stage, per_row=stage in group.per_row, specialize=specialize)
 
-        return loads.load_of(group, work_of, self.target.vector_bytes, spilled)
+        return loads.load_of(group, work_of, self.target, spilled)
 
     def surroundings(self, stages: Iterable[Stage], site: Site) -> Surroundings:
         return Surroundings(loads.footprint(stages, self.work), site.is_repeated, site.in_task)
@@ -144,12 +144,16 @@ class CostModel:
     def code(self, group: Group, *, specialize: bool = True) -> int:
         """Roughly the operations in a group's code. Rows with edges have it several times."""
         specialize &= group.schedule.specialize
-        size = 0
+        size, jammed = 0, jammed_nests(group) if specialize else ()
         for nest in group.nests:
             works = [self.work(stage, per_row=stage in group.per_row) for stage in nest.stages]
             copies = 3 if specialize and any(work.has_edges for work in works) else 0
+            copies = max(copies, 1) * group.schedule.jam if nest in jammed else copies
             size += LOOP_SIZE * (1 + copies) + sum(w.general_size + copies * w.size for w in works)
         return size
+
+    def group_seconds(self, group: Group, around: Surroundings) -> float:
+        return time_of(self._group(group, around), self.target.rates).seconds
 
     def _group(self, group: Group, around: Surroundings) -> Events:
         if self.target.gpu:
@@ -209,7 +213,7 @@ class Estimator:
             target = dataclasses.replace(target, threads=1)
         self.group, self.load, self.around, self.target = group, load, around, target
         self.own = self.shared = self.memory = self.jumps = self.runs = 0.0
-        self.bypassable = self.spared = self.spared_shared = 0.0
+        self.crossed = self.bypassable = self.spared = self.spared_shared = 0.0
         self.itemsize = group.stages[-1].dtype.itemsize
         footprint = max(around.footprint, sum(stream.nbytes for stream in load.streams))
         for stream in load.streams:
@@ -227,6 +231,7 @@ class Estimator:
                 rows = (memory + shared / 2) * stream.nbytes / max(stream.run, 1)
                 self.runs += rows
                 self.jumps += 0 if stream.is_continued else rows
+            self.crossed += stream.is_transposed * (memory + shared / 2) * stream.nbytes
             if stream.can_bypass:
                 self.bypassable += stream.nbytes
                 self.spared += memory * nbytes
@@ -250,16 +255,17 @@ class Estimator:
         counts = tile_counts(group.extents, tile)
         tiles = math.prod(counts)
         growth = [
-            1 + halo / size if count > 1 else 1.0
+            1 + halo / size * (count - 1) / count
             for halo, size, count in zip(load.halo, tile, counts, strict=True)
         ]
         if counts[-1] > 1 and load.halo[-1]:  # even a narrow halo takes a whole vector
             growth[-1] += target.vector_bytes / self.itemsize / tile[-1]
+        if schedule.jam > 1 and (load.halo[axis := schedule.jam_axis] or tile[axis] % schedule.jam):
+            growth[axis] += (schedule.jam - 1) / tile[axis]  # rows left over take plain code
         redone = math.prod(growth)  # each tile computes its halo too
         fetched = math.prod(
-            1 + halo / size
+            1 + halo / size * (count - 1) / count
             for halo, size, count in zip(load.read_halo, tile, counts, strict=True)
-            if count > 1
         )
         rows = load.events["row"] * redone / growth[-1] * counts[-1]
 
@@ -270,20 +276,22 @@ class Estimator:
         shared = self.shared * fetched
         spilled = reread * miss_rate(working_set, 1.5 * target.cache)
         memory = self.memory * fetched + reread * from_memory
-        if load.transposed:
-            # Each lane is in a line of its own. At a pitch that is a power of two those share a
-            # set of the cache, so only a short row finds them there again on the next row.
-            lines = load.transposed * (ops.CACHE_LINE // 4 - 1)
-            shared += lines * miss_rate(tile[-1], target.vector_bytes)
-            assert load.across is not None
-            between = math.prod(tile[load.across + 1 :]) * ops.CACHE_LINE
-            memory += lines * miss_rate(between, target.cache)
-        breaks = self.runs * counts[-1] if counts[-1] > 1 else 0.0
+        breaks, stalled = self.runs * counts[-1] if counts[-1] > 1 else 0.0, 0.0
         for axis in range(1, len(tile) - 1):
             breaks += self.runs / math.prod(tile[axis:-1]) if counts[axis] > 1 else 0
+        if (across := load.across) is not None:
+            # Each lane is in a line of its own. At a pitch that is a power of two those share a
+            # set of the cache, so only a short row finds them there again on the next row.
+            together = schedule.jam if schedule.jam_axis == across else 1
+            lines = load.transposed * max(0, ops.CACHE_LINE / (4 * together) - 1)
+            shared += lines * miss_rate(tile[-1], target.vector_bytes)
+            between = math.prod(tile[across + 1 :]) * ops.CACHE_LINE
+            memory += lines * miss_rate(between, target.cache)
+            if not (schedule.prefetch and is_one_block(group, tile, across, target)):
+                breaks += self.crossed / (tile[across] * self.itemsize)
         memory += breaks * OVERSHOOT
 
-        accesses, stalled = load.events["access"] * redone, 0.0
+        accesses = load.events["access"] * redone
         if counts[-1] > 1:  # then the ends of a row are tested, and results go by way of rings
             rows *= 2
             accesses += 2 * self.bypassable / target.vector_bytes * bool(group.rings)

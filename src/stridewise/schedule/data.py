@@ -35,6 +35,8 @@ class GroupSchedule:
     fission: int = 0  # a loop with more streams of memory than this is split; 0 splits none
     nontemporal: bool = False  # whether long rows of results bypass the cache
     prefetch: bool = False  # whether each row fetches the next one's operands
+    jam: int = 1  # rows that a nest makes in one loop, where they share loads; see `jamming.py`
+    jam_axis: int = 0  # along which those rows follow each other
     specialize: bool = True  # whether the interior has code of its own, with no tests for edges
     points: int = 1  # that each thread of a GPU takes
     as_vector: bool = False  # or whether it takes one vector, where all accesses are aligned

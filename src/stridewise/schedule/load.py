@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -9,12 +10,15 @@ from dataclasses import dataclass, field
 
 from stridewise import index as ix
 from stridewise.ir import ops
+from stridewise.schedule import jamming
 from stridewise.schedule.plan import Group, Nest
 from stridewise.schedule.streams import can_bypass_cache
 from stridewise.schedule.work import Touch, Work
 from stridewise.stages.intervals import Interval
+from stridewise.stages.layout import SHORT_ROW
 from stridewise.stages.stage import LARGEST_LOCAL, Stage
 from stridewise.stages.terms import REDUCTION_VARIABLE, Array, LoopCounter, Outside, Source
+from stridewise.target import Target
 
 _Part = tuple[Source, ix.Expr, bool, int]  # an array, where in it, and whether it is written
 
@@ -34,6 +38,7 @@ class Stream:
     is_continued: bool  # whether each row starts where the last one ended
     is_store: bool
     can_bypass: bool = False
+    is_transposed: bool = False  # whether the group's rows cut across it
     jumps: float = 0  # accesses whose place data decides
     footprint: float = 0  # bytes among which it moves, if its place changes from trip to trip
 
@@ -56,15 +61,19 @@ class Load:
 def load_of(
     group: Group,
     work_of: Callable[[Stage], Work],
-    vector_bytes: int,
+    target: Target,
     spilled: Collection[Stage] = (),
 ) -> Load:
     """`spilled` are stages that have no store yet, but will need one for a reader elsewhere."""
     rank = len(group.extents)
     load = Load(halo=[0.0] * rank, read_halo=[0.0] * rank, depth=group.ring_depth)
-    total = 0.0
+    total, jammed = 0.0, jamming.jammed_nests(group)
     for nest in group.nests:
-        weight = _count_nest(load, group, nest, work_of, vector_bytes)
+        weight = sum(
+            _count_nest(load, group, x, [*map(work_of, x.stages)], target, is_jammed=x in jammed)
+            for x in _loops_of(nest, group)
+        )
+        load.nests += group.is_covered_by(nest)
         total += weight
         for axis, halo in enumerate(nest.halo):
             load.halo[axis] += weight * halo.width
@@ -76,17 +85,25 @@ def load_of(
     return load
 
 
+def _loops_of(nest: Nest, group: Group) -> list[Nest]:
+    """Stages with one element a row share no loop: each reduction among them has its own."""
+    if nest.stages[0] not in group.per_row:
+        return [nest]
+    return [dataclasses.replace(nest, stages=[stage]) for stage in nest.stages]
+
+
 def _count_nest(
-    load: Load, group: Group, nest: Nest, work_of: Callable[[Stage], Work], vector_bytes: int
+    load: Load, group: Group, nest: Nest, works: list[Work], target: Target, *, is_jammed: bool
 ) -> float:
     """Add a nest's events to the load, and return roughly how many they are."""
-    works = [work_of(stage) for stage in nest.stages]
     siblings, events, first = set(nest.stages), Counter[str](), works[0]
-    lanes = min(vector_bytes // max(w.itemsize for w in works), 1 << first.length.bit_length() - 1)
+    lanes = target.vector_bytes // max(work.itemsize for work in works)
+    lanes = min(lanes, 1 << first.length.bit_length() - 1)
     lanes = 1 if any(work.is_scalar for work in works) else lanes
     has_edges = any(work.has_edges for work in works)
     vectors = -(-first.length // lanes) + (has_edges and first.length > 2 * lanes)
-    ring_rows, streams, strided = set(), set(), Counter[tuple[Source, int]]()
+    streams, strided = set(), Counter[tuple[Source, int]]()
+    ring_rows: dict[Source, set[int]] = defaultdict(set)
     gathered: set[object] = set()
     for stage, work in zip(nest.stages, works, strict=True):
         count = work.rows * vectors
@@ -106,25 +123,30 @@ def _count_nest(
             if source in siblings:
                 events["access"] -= count
             elif source in group.rings:
-                ring_rows.add((source, _distances(touch, 1)[0]))
+                ring_rows[source].add(_distances(touch, 1)[0])
             else:
                 streams.add((source, touch.symbolic, touch.offset // max(LINE, work.length * step)))
                 strided[source, step] += touch.is_store and step > 1
     # Strided stores go out as whole vectors only if together they fill each other's gaps.
     apart = sum(count for (_, step), count in strided.items() if count < step)
     events["lane"] += first.rows * vectors * lanes * apart
-    load.reread += sum(source.nbytes for source, _ in ring_rows)
+    stride = group.stride if is_jammed else 1
+    load.reread += sum(x.nbytes * jamming.planes_read(at, stride) for x, at in ring_rows.items())
+    if is_jammed:
+        for name, change in jamming.changes(group, works, lanes, target.registers).items():
+            events[name] += round(first.rows * vectors * change)
     if lanes == 1:
         events = Counter(scalar=events.total())
     if vectors > 1:  # or else a row is no loop
         events["row"] = first.rows // (
             1 if first.row == REDUCTION_VARIABLE else first.visited.get(REDUCTION_VARIABLE, 1)
         )
+    if is_jammed:  # the rows share their loop, but each has its addresses
+        events["row"] = (events["row"] + events["row"] // group.schedule.jam) // 2
     load.events.update(events)
     taps = first.visited.get(REDUCTION_VARIABLE, 1) if first.row != REDUCTION_VARIABLE else 1
     is_apart = first.length * first.itemsize >= PAGE  # or else its rows are one stream
     load.most_streams = max(load.most_streams, len(streams) * (taps if is_apart else 1))
-    load.nests += 2 * math.prod(map(len, nest.spans)) > math.prod(group.extents)
     return max(events.total(), 1)
 
 
@@ -182,7 +204,7 @@ def _count_memory(load: Load, group: Group, work_of: Callable[[Stage], Work]) ->
             width = halo.width if 4 * halo.width <= group.extents[axis] else 0
             load.read_halo[axis] += width * parts[key].nbytes / total
         if len(found) > 1:
-            load.reread += (len(found) - 1) * parts[key].nbytes
+            load.reread += (jamming.planes_read(found, group.stride) - 1) * parts[key].nbytes
             load.depth += min(max(found) - min(found) + 1, 4 * len(found)) * key[0].dtype.itemsize
 
 
@@ -210,7 +232,8 @@ def _stream(touch: Touch, work: Work) -> Stream:
 def _note_transposed(load: Load, group: Group, touch: Touch, work: Work, stream: Stream) -> None:
     is_across = abs(touch.steps.get(work.row, 0)) * touch.source.dtype.itemsize >= LINE
     for axis in range(len(group.extents) - 1) if is_across and not touch.is_random else ():
-        if touch.steps.get(ix.axis_name(axis)) == 1:
+        if 0 < abs(touch.steps.get(ix.axis_name(axis), 0)) <= SHORT_ROW:
+            stream.is_transposed = True
             load.transposed += stream.nbytes
             load.across = axis
 

@@ -75,6 +75,15 @@ class Group:
         """Of tiles along each axis."""
         return tile_counts(self.extents, self.tile)
 
+    @property
+    def stride(self) -> int:
+        """The rows by which the front moves at once."""
+        return self.schedule.jam if self.schedule.jam_axis == 0 else 1
+
+    def is_covered_by(self, nest: Nest) -> bool:
+        """Whether the nest has most of the group's domain."""
+        return 2 * math.prod(map(len, nest.spans)) > math.prod(self.extents)
+
     def is_cut(self, axis: int) -> bool:
         """Along an axis that is not cut into tiles, rings hold all elements and need no halo."""
         return axis == 0 or self.tile[axis] < self.extents[axis]
@@ -84,11 +93,11 @@ class Group:
         axes = zip(tile[1:], self.extents[1:], self.halos[1:], strict=False)
         return math.prod(size + halo * (size < extent) for size, extent, halo in axes)
 
-    @functools.cached_property
+    @property
     def ring_depth(self) -> int:
         """Bytes of rings, for each element of a plane."""
         whole_rows = (pair for pair in self.rings.items() if pair[0] not in self.per_row)
-        return sum(rows * stage.dtype.itemsize for stage, rows in whole_rows)
+        return sum((rows + self.stride - 1) * stage.dtype.itemsize for stage, rows in whole_rows)
 
     @property
     def ring_bytes(self) -> int:

@@ -14,17 +14,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from stridewise.index import Shape
-from stridewise.ir import Block
+from stridewise.ir import Block, ops
 from stridewise.schedule.budget import Budget, code_seconds
 from stridewise.schedule.cost import UNKNOWN_TRIPS, CostModel, Estimator, Surroundings, time_of
 from stridewise.schedule.data import GroupSchedule
 from stridewise.schedule.fusion import AnyOpenGroup, Judge
 from stridewise.schedule.fusion_cost import FusionJudge
 from stridewise.schedule.grouping import Dependences, in_order
+from stridewise.schedule.jamming import jammed_nests
 from stridewise.schedule.plan import Branch, Group, Loop, Plan, TimeBlock
 from stridewise.schedule.planner import Planner
 from stridewise.schedule.spilling import spill
-from stridewise.schedule.tiling import cheapest_tiling
+from stridewise.schedule.tiling import Tilings, cheapest_tiling
 from stridewise.stages.blocks import Aliases, BlockGraph, Site, StagedBlock, Stager
 from stridewise.stages.carries import storage_for
 from stridewise.stages.graph import is_small_part
@@ -61,6 +62,8 @@ class Search:
     def run(self, aliases: Aliases) -> Plan:
         plan = self._block(self.stager.top(aliases))
         self.budget.spend_on_code(plan, self.model)
+        if not self.target.gpu:
+            self.jam_stencils(plan)
         self.seconds = self.model.seconds(plan)
         if self.reference != self.target:
             self.model.target = self.target
@@ -83,11 +86,14 @@ class Search:
 
         Blocks within a rival get no rivals of their own, or nested loops would multiply the work.
         """
-        site, before, plans = draft.block.source.site, self.budget.spent, []
-        if self.stager.tiled(site, batch := self.batch()) is not site.block:
-            plans += self._changed(draft, batch=batch)
-            if plans and not self.budget.allows(2 * (self.budget.spent - before)):
-                return plans[0]
+        source, plans = draft.block.source, []
+        for batch_last in True, False:
+            choices: dict[str, Any] = {"batch": self.batch(), "batch_last": batch_last}
+            layout, before = dataclasses.replace(source.graph.layout, **choices), self.budget.spent
+            if self.stager.tiled(source.site, layout) is not source.site.block:
+                plans += self._changed(draft, **choices)
+                if plans and not self.budget.allows(2 * (self.budget.spent - before)):
+                    return self.pick(plans)
         with self._as_rival() if plans else contextlib.nullcontext():
             plans.insert(0, plain := self._filled(draft))
         if carries := self.carries(plain):
@@ -211,19 +217,50 @@ class Search:
         whole = group.finish()
         whole.schedule = schedule
         seconds, streams = self.tile(whole, around), self.target.prefetched_streams
-        if self.model.load(whole).most_streams > streams:
+        if (load := self.model.load(whole)).across is not None:
+            itemsize = max(4, whole.stages[-1].dtype.itemsize)
+            for nbytes in sorted({self.target.vector_bytes, ops.CACHE_LINE}):
+                seconds = self._jam(whole, around, load.across, nbytes // itemsize, seconds)
+        if load.most_streams > streams:
             split = group.finish(fission := 2 * streams // 3)
             split.schedule = dataclasses.replace(schedule, fission=fission)
             if self.tile(split, around) < WORTHWHILE * seconds:
                 return split
         return whole
 
+    def _jam(self, group: Group, around: Surroundings, axis: int, count: int, best: float) -> float:
+        """Jam a group's rows if that beats the best seconds so far, and return the new best."""
+        before, code = group.schedule, code_seconds([group], self.model)
+        group.schedule = dataclasses.replace(before, jam=count, jam_axis=axis)
+        is_possible = Tilings(group).may_jam and jammed_nests(group) and not self.stager.in_a_block
+        fits = is_possible and self.budget.has_room(code_seconds([group], self.model) - code)
+        if fits and (seconds := self.tile(group, around)) < WORTHWHILE * best:
+            return seconds
+        group.schedule = before
+        return best
+
+    def jam_stencils(self, function: Plan) -> None:
+        """Two rows at once gain a little for much more code, so they get what budget is left."""
+        found = [
+            (times * self.model.group_seconds(step, around), step, around)
+            for times, plan in self.model.frequencies(function)
+            for around in [self.model.surroundings_of(plan)]
+            for step in plan.steps
+            if isinstance(step, Group) and step.schedule.stages and step.schedule.jam == 1
+        ]
+        total = sum(seconds for seconds, _, _ in found)
+        for seconds, group, around in sorted(found, key=lambda each: -each[0]):
+            if seconds > (1 - WORTHWHILE) * total:
+                code = code_seconds([group], self.model)
+                self._jam(group, around, 0, 2, self.model.group_seconds(group, around))
+                self.budget.spent += code_seconds([group], self.model) - code
+
     def tile(self, group: Group, around: Surroundings) -> float:
         """Give a group its tiles and its use of the cache, and return its seconds."""
         plain = dataclasses.replace(group.schedule, tile=(), nontemporal=False, prefetch=False)
         group.schedule = plain
         estimator = Estimator(group, self.model.load(group), around, self.model.target)
-        is_far = estimator.memory > 0 and not self.stager.in_a_block
+        is_far = estimator.memory + estimator.crossed > 0 and not self.stager.in_a_block
         bypasses = is_far and estimator.bypassable > 0
         _, tiled = cheapest_tiling(
             estimator, dataclasses.replace(plain, nontemporal=bypasses, prefetch=is_far)

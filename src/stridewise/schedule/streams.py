@@ -12,6 +12,8 @@ from typing import NamedTuple
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
 from stridewise.schedule.plan import Group, Nest
+from stridewise.stages.fields import LONGEST_RECORD
+from stridewise.stages.layout import SHORT_ROW
 from stridewise.stages.stage import Stage, box_of
 from stridewise.stages.terms import REDUCTION_VARIABLE, Array
 from stridewise.target import Target
@@ -33,6 +35,7 @@ def can_bypass_cache(group: Group, stage: Stage) -> bool:
     if ix.slope(address, ix.axis_name(rank - 1)) != 1:
         return False
     continues = ix.slope(address, ix.axis_name(rank - 2)) == length and stage not in group.rings
+    continues &= group.schedule.jam == 1 or group.schedule.jam_axis < rank - 2
     shortest = SHORTEST_SERIES_ROW if continues else SHORTEST_LONE_ROW
     return length * stage.dtype.itemsize >= shortest
 
@@ -69,8 +72,7 @@ def prefetches(group: Group, target: Target) -> dict[Nest, list[Prefetch]]:
     loads = {
         nest: 0.0
         for nest in group.nests
-        if 2 * math.prod(map(len, nest.spans)) > math.prod(group.extents)
-        and not nest.stages[0].is_reduction
+        if group.is_covered_by(nest) and not nest.stages[0].is_reduction
     }
     if not streams or not loads:
         return {}
@@ -79,13 +81,51 @@ def prefetches(group: Group, target: Target) -> dict[Nest, list[Prefetch]]:
     for stream, part in itertools.product(streams, range(share)):
         nest = min(loads, key=lambda n: (len(found[n]) + 0.5) / sum(s.cost for s in n.stages))
         row = ix.total(zip(nest.position[:-1], stream.slopes, strict=False), stream.offset)
-        ahead = (nest.lag + 1) * stream.slopes[0] + part * group.tile[-1] // share
+        ahead = (nest.lag + group.stride) * stream.slopes[0] + part * group.tile[-1] // share
         found[nest].append(Prefetch(stream.array, stream.start + row + ahead, share))
     return found
 
 
 def _leading(group: Group, target: Target) -> list[_Stream]:
     """Of rows that follow each other down an array, only the first comes from memory."""
+    ordered = [s for s in _streams(group, target) if s.slopes[-1] == 1 and s.slopes[0] > 0]
+    return [
+        stream
+        for stream, later in itertools.zip_longest(ordered, ordered[1:])
+        if not later
+        or later[:3] != stream[:3]
+        or later.offset - stream.offset > FOLLOWING * stream.slopes[0]
+    ]
+
+
+class Crossing(NamedTuple):
+    """A read at `start + slopes . position`, whose rows cut across its array."""
+
+    array: Array
+    start: Expr
+    slopes: Shape
+
+
+def is_one_block(group: Group, tile: Shape, across: int, target: Target) -> bool:
+    """Whether a tile has whole rows of an array that it reads across, and they fit the cache."""
+    nbytes = math.prod(tile) * group.stages[-1].dtype.itemsize
+    return tile[across] == group.extents[across] and nbytes <= target.cache // 2
+
+
+def transposed_blocks(group: Group, target: Target) -> list[Crossing]:
+    """What each tile fetches before it starts. Hardware foresees no read that cuts across rows."""
+    found = {
+        stream[:3]: Crossing(stream.array, stream.start + stream.offset, stream.slopes)
+        for stream in (_streams(group, target) if group.schedule.prefetch else ())
+        for across, slope in enumerate(stream.slopes)
+        if 0 < abs(slope) <= SHORT_ROW and abs(stream.slopes[-1]) > LONGEST_RECORD
+        if is_one_block(group, group.tile, across, target)
+    }
+    return [*found.values()]
+
+
+def _streams(group: Group, target: Target) -> list[_Stream]:
+    """Those of the arrays that are too large for a core's own cache, in order."""
     found = set()
     for nest in group.nests:
         for stage in nest.stages:
@@ -95,14 +135,7 @@ def _leading(group: Group, target: Target) -> list[_Stream]:
             for array, index, guards in uses:
                 if isinstance(array, Array) and array.nbytes >= target.cache:
                     found.add(_stream(group, nest, stage, array, index, guards))
-    ordered = sorted(filter(None, found), key=lambda s: (s.array.serial, s.slopes, s.offset))
-    return [
-        stream
-        for stream, later in itertools.zip_longest(ordered, ordered[1:])
-        if not later
-        or later[:3] != stream[:3]
-        or later.offset - stream.offset > FOLLOWING * stream.slopes[0]
-    ]
+    return sorted(filter(None, found), key=lambda s: (s.array.serial, s.slopes, s.offset))
 
 
 def _stream(
@@ -124,7 +157,7 @@ def _stream(
     if not here.is_affine or any(at_middle(guard) is ix.FALSE for guard in guards):
         return None
     slopes = tuple(step.constant // 2 for step in steps)
-    if REDUCTION_VARIABLE in here.names or slopes[-1] != 1 or slopes[0] <= 0:
+    if REDUCTION_VARIABLE in here.names:
         return None
     offset = here.constant - sum(map(operator.mul, slopes, middle)) - nest.lag * slopes[0]
     return _Stream(array, here - here.constant, slopes, offset)

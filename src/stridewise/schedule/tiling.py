@@ -56,6 +56,11 @@ class Tilings:
         """Whether two scatters share private copies, so that tiles would reorder their sums."""
         return sum(bool(stage.store and stage.store.run) for stage in self.group.stages) > 1
 
+    @property
+    def may_jam(self) -> bool:
+        """A jammed front would reorder the updates that two nests make to one private copy."""
+        return not (self.by_runs or self.is_fixed)
+
     def keeps_order(self, tile: Shape) -> bool:
         """Whether tile after tile takes the updates of one element in the program's order."""
         pairs = itertools.combinations(sorted(self._colliding), 2)
@@ -64,7 +69,8 @@ class Tilings:
     def sizes(self, axis: int) -> list[int]:
         """Worth trying along an axis, from the largest down."""
         extent, sizes, count = self.extents[axis], [self.extents[axis]], 2
-        unit = ROW_UNIT if axis == len(self.extents) - 1 else 1
+        unit = self.group.schedule.jam if axis == self.group.schedule.jam_axis else 1
+        unit = ROW_UNIT if axis == len(self.extents) - 1 else unit
         while self.cuttable[axis] and sizes[-1] > unit:
             size = -(-extent // (count * unit)) * unit
             if size <= self.group.halos[axis]:
@@ -81,6 +87,10 @@ class Tilings:
     def objection(self, schedule: GroupSchedule) -> str:
         """Why a schedule's tiles are not legal, if they are not."""
         tile = schedule.tile or self.extents
+        if schedule.jam < 1 or not 0 <= schedule.jam_axis < len(self.extents) - 1:
+            return "it should jam at least one row, along one of its axes but the last"
+        if schedule.jam > 1 and not self.may_jam:
+            return "jamming would change the order of its sums"
         if (tile, schedule.grain) == self.by_runs:
             return ""
         if len(tile) != len(self.extents):

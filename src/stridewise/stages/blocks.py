@@ -14,7 +14,7 @@ from typing import TypeAlias
 from stridewise import index as ix
 from stridewise.ir import I64, Block, Builder, Op, Value, ops
 from stridewise.passes.accesses import Effects
-from stridewise.passes.batch_tiles import tile_batches
+from stridewise.passes.batch_tiles import Tiling, tile_batches
 from stridewise.passes.counters import steps
 from stridewise.passes.recovery import Recovery
 from stridewise.passes.stacks import is_filled
@@ -85,25 +85,26 @@ class Stager:
         self.function, self.target, self.in_a_block = function, target, in_a_block
         self._effects = Effects.of(function)
         self._counters = (LoopCounter(f"t{number}") for number in itertools.count())
-        self._tiled: dict[tuple[Block, int], Block] = {}
+        self._tiled: dict[tuple[Block, Tiling], Block] = {}
         self._parallel: set[Op] = set()
 
-    def tiled(self, site: Site, batch: int) -> Block:
+    def tiled(self, site: Site, layout: Layout) -> Block:
         """The site's block with its batches in tiles, or the same block if it can have none."""
-        if not batch or site.in_task or self.in_a_block or self.target.gpu:
+        if not layout.batch or site.in_task or self.in_a_block or self.target.gpu:
             return site.block
-        if (site.block, batch) not in self._tiled:
-            block, loops = tile_batches(site.block, batch, self.target.cache // 2)
-            self._tiled[site.block, batch] = block
+        tiling = Tiling(layout.batch, self.target.cache // 2, layout.batch_last)
+        if (site.block, tiling) not in self._tiled:
+            block, loops = tile_batches(site.block, tiling)
+            self._tiled[site.block, tiling] = block
             self._parallel.update(loops)
             if loops:
                 self.recovery.add_block(block)
-        return self._tiled[site.block, batch]
+        return self._tiled[site.block, tiling]
 
     def graph(self, site: Site, layout: Layout) -> BlockGraph:
         graph = Graph(self.recovery, self.target, layout, site.scope)
         arguments = graph.bind(site.arguments, site.storage)
-        block = self.tiled(site, layout.batch)
+        block = self.tiled(site, layout)
         for op in block.ops:
             graph.op, earlier = op, len(graph.effects)
             self._define(graph, op, site)
@@ -172,14 +173,14 @@ class Stager:
         return [dataclasses.replace(first, block=arm) for arm in branch.op.regions]
 
     def _define(self, graph: Graph, op: Op, site: Site) -> None:
-        # A tile of a batch is in the cache, like one of a kernel, and is transposed the same way.
-        is_turned = site.in_task and op.kind is ops.transpose and op.result.tile.size
-        if is_turned or (self.in_a_block and op.kind in effects.DEFINITIONS):
+        if self.in_a_block and op.kind in effects.DEFINITIONS:
             effects.DEFINITIONS[op.kind](graph, op, self._effects)
         elif op.pure and not any(result.tile.size for result in op.results):
             graph.values.update((result, terms.constant(0, result.dtype)) for result in op.results)
         elif op.kind in (ops.for_, ops.while_, ops.case):
             graph.effects.append(self._control(graph, op, site))
+        elif site.in_task and op.kind is ops.optimization_barrier:
+            graph.define_in_order(op)
         elif self.in_a_block and op.kind.elementwise:
             graph.define_pointwise(op)
         else:

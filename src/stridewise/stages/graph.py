@@ -13,12 +13,13 @@ from stridewise.stages import terms
 from stridewise.stages.layout import Layout, Storage, memory_order, natural_shape
 from stridewise.stages.stage import Node
 from stridewise.stages.terms import Apply, Array, Choice, Const, Func, Indexed, Read, Source, Term
-from stridewise.target import Target
+from stridewise.target import FIRST_LEVEL, Target
 
 LARGEST_VIEW = 160  # terms; a view with more is wrapped up, so that it cannot multiply
 DEEPEST_VIEW = 48
 _FREE_OPS = (ops.convert, ops.bitcast, ops.shift_right_logical, ops.negate)
 MOST_FREE_OPS = 4
+SMALLER = 8  # times, for a value to count as far smaller than another
 
 
 def only_moves(term: Term) -> bool:
@@ -38,6 +39,34 @@ def is_view(term: Term, rank: float = math.inf) -> bool:
     # axes, as a flat buffer has.
     ranks = [len(part.detail.shape) for part in parts if isinstance(part.detail, Func)]
     return not ranks or max(ranks) > rank or not any(isinstance(part, Choice) for part in parts)
+
+
+def _outer_product(func: Func) -> Term | None:
+    """Its formula, if that is a few cheap ops on far smaller values, like a sponge made of ramps.
+
+    A loop computes such a value for less than it would take to load it.
+    """
+
+    def is_large(source: Source) -> bool:
+        return SMALLER * source.size > func.size
+
+    def expanded(source: Source, index: Index) -> Term:
+        if isinstance(source, Func) and is_large(source):
+            return terms.at(source.body, index)
+        return terms.read(source, index)
+
+    term = func.body
+    for _ in range(MOST_FREE_OPS if func.nbytes > FIRST_LEVEL else 0):
+        if terms.operations(term) > 2 * MOST_FREE_OPS or not all(map(_is_plain, terms.walk(term))):
+            return None
+        if not any(is_large(access.source) for access in terms.accesses(term)):
+            return term
+        term = terms.Redirection(expanded)(term)
+    return None
+
+
+def _is_plain(term: Term) -> bool:
+    return isinstance(term, Apply | Const | Read) and all(x.is_affine for x in term.exprs)
 
 
 def whole_array(term: Term, shape: Shape) -> Array | None:
@@ -88,6 +117,7 @@ class Graph:
         self.funcs: dict[tuple[Shape, Term], Func] = {}
         self.op: Op | None = None  # the one that is being defined
         self._arrays: dict[tuple[Shape, Term], Array] = {}
+        self._read_in_part: set[Func] = set()
 
     def bind(self, values: Sequence[Value], storage: Sequence[Storage] = ()) -> list[Array]:
         """Give arrays to values that something else puts in memory."""
@@ -135,6 +165,8 @@ class Graph:
         return [*values, *(found[0] for x in values if (found := counted_from_the_end(x)))]
 
     def _from_memory(self, source: Source, index: Index) -> Term:
+        if isinstance(source, Func) and (formula := _outer_product(source)):
+            return terms.Redirection(self._from_memory)(terms.at(formula, index))
         if isinstance(source, Func):
             source = self.array(terms.read(source, ix.position(source.shape)), source.shape)
         return terms.read(source, index)
@@ -235,6 +267,13 @@ class Graph:
             term = self.define(term, result.shape)
         self.values[result] = term
 
+    def define_in_order(self, op: Op) -> None:
+        """A tile that lies across memory becomes a func, with its axes in their own order."""
+        self.define_pointwise(op)
+        term, shape = self.term(op.result), op.result.shape
+        if (order := memory_order([term], shape)) and order[-1] != max(order):
+            self.values[op.result] = self.define(term, shape, sorted(order))
+
     def _recovered(self, value: Value) -> Term | None:
         if not is_integral(value.dtype):
             return None
@@ -266,11 +305,29 @@ class Graph:
         assert op.kind.sources
         *guarded, last = op.kind.sources(op, here, self.integer)
         term = terms.at(self.term(last.value), last.at)
+        if not guarded and op.result.tile.size < last.value.tile.size:
+            term = self._past_updates(term)
         for guard, value, at in reversed(guarded):
             if term.depth > DEEPEST_VIEW:
                 term = self.define(term, shape)
             term = terms.choice(guard, terms.at(self.term(value), at), term)
         return term
+
+    def _past_updates(self, read: Term) -> Term:
+        """A read of places that the latest updates left alone goes to a version that is kept.
+
+        Updates that do not depend on each other, like the parts of one colour, then share a stage.
+        """
+        older = read
+        while isinstance(older.detail, Func) and isinstance(body := older.detail.body, Choice):
+            (guard,) = ix.compose(body.exprs, older.exprs)
+            if older.detail in self._read_in_part or guard is not ix.FALSE:
+                break
+            older = terms.at(body.children[1], older.exprs)
+        if isinstance(older.detail, Array) or older.detail in self._read_in_part:
+            return older
+        self._read_in_part.update([read.detail] if isinstance(read.detail, Func) else [])
+        return read
 
     def combine(self, combiner: Block, arguments: Sequence[Term]) -> list[Term]:
         """The results of an elementwise region."""

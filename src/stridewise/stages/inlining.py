@@ -11,7 +11,7 @@ import functools
 import heapq
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ from stridewise.index import Expr, Index, Shape
 from stridewise.stages import terms
 from stridewise.stages.bounds import moving_bounds, positions_in
 from stridewise.stages.graph import Graph, is_small_part, is_view, only_moves
-from stridewise.stages.layout import Layout, ShortAxes
+from stridewise.stages.layout import SHORT_ROW, Layout, ShortAxes
 from stridewise.stages.stage import LARGEST_LOCAL, Control, Stage, Store, box_of, spans_of
 from stridewise.stages.terms import (
     REDUCTION_VARIABLE,
@@ -61,10 +61,32 @@ def make_stages(graph: Graph, recomputed: Collection[Func]) -> dict[Stage, Func 
     for array, term in graph.stored.items():
         if array.size:
             roots += fields_of(array, term, short.of_stored(term, array.shape))
-    inliner = _Inliner(recomputed, graph.layout, _overwritten(graph))
+    inliner = _Inliner({*recomputed, *_copies(graph)}, graph.layout, _overwritten(graph))
     if (stages := inliner.run(roots)) is None:
         return None
     return {stage: inliner.funcs.get(stage) for stage in _without_copies(stages)}
+
+
+def _copies(graph: Graph) -> list[Func]:
+    """The funcs that only pad or mirror one that has other readers, and so is kept anyway."""
+    roots = [*graph.stored.values(), *(x.body for x in graph.effects if isinstance(x, Stage))]
+    readers: Counter[Source] = Counter()
+    sources: dict[Func, set[Source]] = {}
+    for body in roots:
+        readers.update(found := {access.source for access in terms.accesses(body)})
+        pending = [*found]
+        while pending:
+            if isinstance(func := pending.pop(), Func) and func not in sources:
+                sources[func] = {access.source for access in terms.accesses(func.body)}
+                readers.update(sources[func])
+                pending += sources[func]
+    return [
+        func
+        for func, (source, *others) in ((func, [*read]) for func, read in sources.items() if read)
+        if not others and readers[source] > 1 and 2 * source.size > func.size
+        if terms.operations(func.body) <= CHEAP and only_moves(func.body)
+        if not any(isinstance(term, terms.Apply) for term in terms.walk(func.body))
+    ]
 
 
 def _overwritten(graph: Graph) -> set[Source]:
@@ -171,7 +193,10 @@ class _Inliner:
             places = {index: tuple(index[axis] for axis in free) for _, index in readers}
             asked = [demands[reader] for reader in readers]
             is_safe = all(self._is_safe(func, body, stage, places[at]) for stage, at in readers)
-            if is_safe and self._inlines(func, body, shape, asked, places.values()):
+            counted = asked
+            if _are_blocks(readers, asked, shape):
+                counted = [max(asked, key=lambda demand: (not demand.inlinable, demand.depth))]
+            if is_safe and self._inlines(func, body, shape, counted, places.values()):
                 for (stage, index), demand in zip(readers, asked, strict=True):
                     term = self.replacements[func, index] = terms.at(body, places[index])
                     deeper = dataclasses.replace(demand, depth=demand.depth + term.depth - 1)
@@ -220,6 +245,12 @@ class _Inliner:
             return True
         # Each reader may see only a part in which all choices are settled.
         return only_moves(body) and all(is_view(terms.at(body, at)) for at in places)
+
+
+def _are_blocks(readers: list[tuple[Stage, Index]], asked: list[_Demand], shape: Shape) -> bool:
+    """Whether the readers are the few blocks of a reduction, which each take a part of a func."""
+    are_few = len(readers) <= SHORT_ROW and all(stage.is_reduction for stage, _ in readers)
+    return are_few and sum(demand.repeats for demand in asked) <= math.prod(shape)
 
 
 def _takes_formulas(stage: Stage) -> bool:

@@ -68,6 +68,8 @@ class Layout:
     # A loop over a batch of independent elements runs about this many of them to the end before
     # the next, and such tiles go to different threads. With 0, each trip covers the whole batch.
     batch: int = 0
+    # Whether the loops of such a tile have the batch axis last, wherever the program has it.
+    batch_last: bool = False
 
 
 def _gain(x: Expr, name: str) -> float:

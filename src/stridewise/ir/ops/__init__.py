@@ -103,6 +103,7 @@ from stridewise.ir.ops.memory import (
     stream,
     stream_vector,
     table,
+    touch,
 )
 from stridewise.ir.ops.movement import (
     broadcast,
@@ -291,6 +292,7 @@ __all__ = [
     "thread_id",
     "token",
     "top_k",
+    "touch",
     "transpose",
     "triangular_solve",
     "tridiagonal_solve",

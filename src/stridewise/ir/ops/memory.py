@@ -118,6 +118,8 @@ store = OpKind("store", _infer_store, _store, pure=False)
 # A store that bypasses the cache, of a vector whose address is a multiple of `STREAM_ALIGNMENT`.
 stream_vector = OpKind("stream_vector", _infer_store, _store, pure=False)
 prefetch = _effect("prefetch", lambda buffer, offset: [])
+# A prefetch that is not dropped when many come at once. It is a load, so it must be in bounds.
+touch = _effect("touch", lambda buffer, offset: [])
 # copy(to, at, source, start, count). The two runs are the same or do not overlap.
 copy = _effect("copy", _copy)
 # stream(to, at, source, start, count, first, last): a copy that bypasses the cache, for one of a

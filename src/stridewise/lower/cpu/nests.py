@@ -14,19 +14,22 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from stridewise import index as ix
-from stridewise.index import Expr, Index
-from stridewise.ir import INDEX, U8, Buffer, DType, Value, ops
+from stridewise.index import Box, Expr, Index
+from stridewise.ir import INDEX, U8, Buffer, DType, Value, ops, replaced
 from stridewise.lower.cpu.forecasts import Forecaster, Hints
 from stridewise.lower.cpu.lookahead import next_tile, prefetch_rows
 from stridewise.lower.cpu.rings import Ring
 from stridewise.lower.cpu.row import ROW, Row
 from stridewise.lower.cpu.row_loops import RowEmitter
 from stridewise.lower.cpu.speculation import Assumptions
+from stridewise.lower.cpu.versions import row_versions
 from stridewise.lower.frame import Frame, View
+from stridewise.schedule.jamming import jammed_nests, may_repeat_rows
 from stridewise.schedule.plan import Group, Nest
-from stridewise.schedule.streams import is_streamed, prefetches
+from stridewise.schedule.streams import Crossing, is_streamed, prefetches, transposed_blocks
 from stridewise.schedule.tiling import Tilings
 from stridewise.stages import terms
 from stridewise.stages.bounds import hull, narrowed, positions_in
@@ -36,6 +39,12 @@ from stridewise.stages.terms import Array, Source, Term
 from stridewise.target import Target
 
 LARGEST_INLINE = 64  # elements of a group that is not worth a call
+
+Place: TypeAlias = tuple[Index, Index]  # of a row: its real coordinates, and the unwrapped ones
+
+
+def _box_of(coordinates: Index) -> Box:
+    return {name: range(x.lo, x.hi + 1) for x in coordinates for name in x.names}
 
 
 class GroupEmitter:
@@ -54,6 +63,7 @@ class GroupEmitter:
         self.corner: Index = (ix.ZERO,) * len(group.extents)
         self.last = len(group.extents) - 1
         self.streamed = {stage for stage in group.stages if is_streamed(group, stage)}
+        self.jammed = jammed_nests(group)
         self.prefetches = prefetches(group, target)
         self.forecaster = forecaster
         self.hints: Hints = {}
@@ -143,21 +153,41 @@ class GroupEmitter:
         for nest in group.nests:
             for stage in nest.stages:
                 if stage in group.rings or self._is_flushed(nest, stage):
-                    rows = group.rings.get(stage)
-                    self.rings[stage] = Ring(
-                        group, nest, stage, rows or 1, allocate, staging=not rows
-                    )
+                    self.rings[stage] = Ring(group, nest, stage, allocate, nest in self.jammed)
+        for block in transposed_blocks(group, self.target):
+            self._fetch(block)
         start = self.corner[0] + min(nest.halo[0].low + nest.lag for nest in group.nests)
         stop = self._end(0) + max(nest.halo[0].high + nest.lag for nest in group.nests)
-        with frame.loop(*self._fronts(start, stop)) as front:
+        with frame.loop(*self._fronts(start, stop), group.stride) as front:
+            if group.stride > 1 and may_repeat_rows(group):
+                front = frame.fix(ix.maximum(ix.minimum(front, stop - group.stride), start))
             for nest in group.nests:
-                row = front - nest.lag
-                lowest, highest = start - nest.lag, stop - nest.lag
-                first, end = self._range(nest, 0)
-                tests = [ix.nonnegative(row - first)] if (first - lowest).hi > 0 else []
-                tests += [ix.less(row, end)] if (highest - end).hi > 0 else []
-                with frame.when(ix.all_of(tests)), self._located(nest, 0, row) as (real, row):
-                    self._band(nest, (real,), (row,))
+                self._at_front(nest, front - nest.lag, start - nest.lag, stop - nest.lag)
+
+    def _fetch(self, block: Crossing) -> None:
+        """The part of an array that this tile will read across, in the order of its memory."""
+        address, line = block.start, ops.CACHE_LINE // block.array.dtype.itemsize
+        with contextlib.ExitStack() as loops:
+            for axis in sorted(range(self.last + 1), key=lambda k: -abs(block.slopes[k])):
+                if slope := block.slopes[axis]:
+                    ends, step = (self.corner[axis], self._end(axis)), max(1, line // abs(slope))
+                    address += slope * loops.enter_context(self.frame.loop(*ends, step))
+            offset = self.frame.scalars.integer(ix.clamp(address, 0, block.array.size - 1))
+            self.frame.builder.emit(ops.touch, self.views(block.array).buffer, offset)
+
+    def _at_front(self, nest: Nest, row: Expr, lowest: Expr, highest: Expr) -> None:
+        """The nest's rows for one step of the front, which goes from `lowest` to `highest`."""
+        first, end = self._range(nest, 0)
+        stride = self.group.stride
+        if stride > 1 and nest not in self.jammed:
+            first, end = ix.maximum(row, first), ix.minimum(row + stride, end)
+            with self.frame.loop(first, end) as row, self._located(nest, 0, row) as (real, row):
+                self._band(nest, (real,), (row,))
+            return
+        tests = [ix.less(first, row + stride)] if (first - lowest).hi > 0 else []
+        tests += [ix.less(row, end)] if (highest - end).hi > 0 else []
+        with self.frame.when(ix.all_of(tests)), self._entered(nest, 0, row) as (real, row):
+            self._band(nest, (real,), (row,))
 
     def _fronts(self, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
         """Those of the tile's fronts at which some nest's bounds leave it a row."""
@@ -209,13 +239,69 @@ class GroupEmitter:
                 unwrapped,
             )
 
+    def _jam_along(self, nest: Nest, axis: int) -> int:
+        schedule = self.group.schedule
+        return schedule.jam if nest in self.jammed and axis == schedule.jam_axis else 1
+
+    def _entered(
+        self, nest: Nest, axis: int, unwrapped: Expr
+    ) -> contextlib.AbstractContextManager[tuple[Expr, Expr]]:
+        """As `_located`, but rows that may be jammed are located last, by `_jam`."""
+        if self._jam_along(nest, axis) > 1:
+            return contextlib.nullcontext((unwrapped, unwrapped))
+        return self._located(nest, axis, unwrapped)
+
     def _band(self, nest: Nest, real: Index, unwrapped: Index) -> None:
-        frame, axis = self.frame, len(real)
+        if (axis := len(real)) < self.last:
+            (start, stop), step = self._range(nest, axis), self._jam_along(nest, axis)
+            with self.frame.loop(start, stop, step) as row:
+                if step > 1 and may_repeat_rows(self.group):
+                    row = self.frame.fix(ix.maximum(ix.minimum(row, stop - step), start))
+                with self._entered(nest, axis, row) as (here, row):
+                    self._band(nest, (*real, here), (*unwrapped, row))
+        elif nest in self.jammed:
+            self._jam(nest, real, unwrapped)
+        else:
+            self._rows(nest, [(real, unwrapped)], general=not self.group.schedule.specialize)
+
+    def _jam(self, nest: Nest, real: Index, unwrapped: Index) -> None:
+        """Several rows in one loop, if all are in the tile's interior, or else one by one."""
+        frame, axis, count = self.frame, self.group.schedule.jam_axis, self.group.schedule.jam
+        base, span, (first, end) = unwrapped[axis], nest.spans[axis], self._range(nest, axis)
+        wraps = self.group.wraps[axis] and self.group.is_cut(axis)
+        places = replaced(real, axis, ix.mod(base, self.group.extents[axis]) if wraps else base)
+        top = frame.bind(frame.scalars.integer(places[axis]), span.start, span.stop - count)
+        corner = replaced(real, axis, top), replaced(unwrapped, axis, base if wraps else top)
+
+        def block(box: Box) -> list[Place]:
+            here, there = ([ix.substitute(x, ix.narrowing(box)) for x in at] for at in corner)
+            return [
+                (replaced(here, axis, here[axis] + k), replaced(there, axis, there[axis] + k))
+                for k in range(count)
+            ]
+
+        def one_by_one() -> None:
+            with (
+                frame.loop(ix.maximum(base, first), ix.minimum(base + count, end)) as row,
+                self._located(nest, axis, row) as (here, row),
+            ):
+                place = replaced(real, axis, here), replaced(unwrapped, axis, row)
+                self._rows(nest, [place], general=True)
+
+        def is_within(box: Box) -> Expr:
+            pairs = zip(places, corner[0], strict=True)
+            inside = (ix.inside(x, box[n].start, box[n].stop) for x, y in pairs for n in y.names)
+            return ix.all_of((*inside, ix.inside(base, first, end - count + 1)))
+
+        x = ix.variable(ROW, nest.spans[-1].start, nest.spans[-1].stop - 1)
+        rows = (self._row(nest, (*here, x), (*there, x), x, x) for here, there in block({}))
+        boxes, _ = row_versions(Row.joined([*rows]).roots, _box_of(corner[0]))
+        arms = [functools.partial(self._rows, nest, block(box), general=False) for box in boxes]
+        self.rows.cases([*map(is_within, boxes)], [*arms, one_by_one])
+
+    def _rows(self, nest: Nest, places: Sequence[Place], *, general: bool) -> None:
+        frame, axis = self.frame, self.last
         start, stop = self._range(nest, axis)
-        if axis < self.last:
-            with frame.loop(start, stop) as row, self._located(nest, axis, row) as (here, row):
-                self._band(nest, (*real, here), (*unwrapped, row))
-            return
         span, circle = nest.spans[axis], self.group.extents[axis]
         laps = (
             (start.lo // circle, (stop.hi - 1) // circle + 1) if self.group.wraps[axis] else (0, 1)
@@ -228,9 +314,16 @@ class GroupEmitter:
             with frame.when(ix.less(start, stop)):
                 x = ix.variable(ROW, span.start, span.stop - 1)
                 start, stop = frame.fix(start, hi=span.stop - 1), frame.fix(stop, span.start + 1)
-                self._row(nest, (*real, x), (*unwrapped, x + lap * circle), start, stop)
+                rows = [
+                    self._row(nest, (*real, x), (*unwrapped, x + lap * circle), start, stop)
+                    for real, unwrapped in places
+                ]
+                for row, (real, _) in zip(rows, places, strict=True):
+                    prefetch_rows(frame, row, real[-1], self.target)
+                self._emit_row(nest, Row.joined(rows), _box_of(places[0][0]), general=general)
         if any(self._is_flushed(nest, stage) for stage in nest.stages):
-            self._flush(nest, real, unwrapped)
+            for place in places:
+                self._flush(nest, *place)
 
     def _own(self, stage: Stage, real: Index) -> dict[str, Expr]:
         """The stage's variables, from the group's."""
@@ -268,7 +361,7 @@ class GroupEmitter:
 
         return terms.Redirection(fetch)
 
-    def _row(self, nest: Nest, real: Index, unwrapped: Index, start: Expr, stop: Expr) -> None:
+    def _row(self, nest: Nest, real: Index, unwrapped: Index, start: Expr, stop: Expr) -> Row:
         values = self._own(nest.stages[0], real)
         siblings: dict[Source, Term] = {}
         stores: list[tuple[View, Index, Term]] = []
@@ -299,8 +392,10 @@ class GroupEmitter:
         for array, address in self.next_tile.get(nest, ()):
             ahead.append((self.views(array), ix.substitute(address, values), 1))
         down = min(real[-2].names, default="") if self.prefetches else ""
-        row = Row(stores, nest.spans[-1], start, stop, ahead, guard, down=down)
-        prefetch_rows(self.frame, row, real[-2], self.target)
+        in_turn = not (nest.stages[0].is_update or self.forecaster)
+        return Row(stores, nest.spans[-1], start, stop, ahead, guard, in_turn=in_turn, down=down)
+
+    def _emit_row(self, nest: Nest, row: Row, rows: Box, *, general: bool) -> None:
         emit: Callable[[Row], None]
         if nest.stages[0].is_update:
             if self.forecaster:
@@ -312,10 +407,7 @@ class GroupEmitter:
             )
             emit = self.rows.exact
         else:
-            rows = {name: range(x.lo, x.hi + 1) for x in real[:-1] for name in x.names}
-            emit = functools.partial(
-                self.rows.versioned, rows=rows, general=not self.group.schedule.specialize
-            )
+            emit = functools.partial(self.rows.versioned, rows=rows, general=general)
         self.rows.speculating(row, emit, at_edge=self.at_edge)
 
     def _in_one_copy(self, stage: Stage, places: Index) -> tuple[Term, Index]:
@@ -382,6 +474,7 @@ class GroupEmitter:
             pitch != len(nest.spans[-1])
             or self.group.is_cut(self.last)
             or self.rings[stage].is_shared
+            or self._jam_along(nest, axis) > 1
         ):
             return ix.TRUE, ix.TRUE
         first, last = (

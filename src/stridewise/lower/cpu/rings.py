@@ -28,27 +28,28 @@ class Ring:
         group: Group,
         nest: Nest,
         stage: Stage,
-        rows: int,
         allocate: Callable[[int, DType], Value],
-        *,
-        staging: bool,
+        is_jammed: bool,
     ) -> None:
         self.group, self.nest, self.dtype = group, nest, stage.dtype
         # A mask is kept as wide as the numbers that it selects among, to spare packing it.
         self.widened = stage.dtype == BOOL and not stage.store and stage not in group.looked_up
         widest = max(other.dtype.itemsize for other in group.stages)
         dtype = np.dtype(f"i{widest}") if self.widened else stage.dtype
-        self.is_shared = not staging
-        shape = [rows]
+        self.is_shared = stage in group.rings  # or else rows only wait here to be copied out
+        shape = [group.rings.get(stage, 1) + group.stride - 1]
         for axis in range(1, len(group.extents)):
             cut = group.is_cut(axis)
             shape.append(group.tile[axis] + nest.halo[axis].width if cut else len(nest.spans[axis]))
-        if staging:
+        if not self.is_shared:
             shape[:-1] = [1] * (len(shape) - 1)
+            shape[group.schedule.jam_axis] = group.schedule.jam if is_jammed else 1
         line = ops.CACHE_LINE // dtype.itemsize
         margin = WIDEST * (1 + group.is_cut(len(shape) - 1))
         self.skew = nest.halo[-1].low % line if group.is_cut(len(shape) - 1) else 0
         pitch = shape[-1] + self.skew + (2 * WIDEST if margin > WIDEST else 0)
+        if is_jammed and not self.is_shared:
+            pitch += line  # where the end of a streamed row waits for the next; see `stream.ll`
         strides = [1, pitch if pitch < line // 2 else pitch + -pitch % line]
         for extent in reversed(shape[:-1]):
             if strides[-1] * dtype.itemsize % (PAGE // 4) == 0:
@@ -69,11 +70,8 @@ class Ring:
         """Where an element lies, for the tile that starts at `corner`."""
         index = []
         for axis, (halo, span) in enumerate(zip(self.nest.halo, self.nest.spans, strict=True)):
-            if axis < len(real) - 1 and not self.is_shared:
-                index.append(ix.ZERO)
-            elif axis == 0:
-                rows = self.view.shape[0]
-                index.append(ix.mod(unwrapped[0], rows))
+            if axis == 0 or (axis < len(real) - 1 and not self.is_shared):
+                index.append(ix.mod(unwrapped[axis], self.view.shape[axis]))
             elif self.group.is_cut(axis):
                 index.append(unwrapped[axis] - corner[axis] - halo.low)
             else:

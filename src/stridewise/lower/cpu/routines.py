@@ -14,6 +14,7 @@ from stridewise.ir import INDEX, Literal, OpKind, Value, ops
 from stridewise.lower.atomics import Atomics
 from stridewise.lower.cpu.products import Feed, Product
 from stridewise.lower.frame import Frame
+from stridewise.lower.transposes import fields_of
 from stridewise.lower.vectors import Lanes
 from stridewise.passes.combiners import identity
 from stridewise.stages.stage import Routine
@@ -49,7 +50,7 @@ class RoutineEmitter:
         self.b.emit(ops.store, buffer, self.frame.scalars.integer(at), value)
 
     def _transpose(self, routine: Routine, source: Value, out: Value) -> None:
-        """Transpose square blocks in registers, by swapping ever smaller off-diagonal blocks.
+        """Transpose square blocks in registers.
 
         Where the blocks do not divide an axis, the last one overlaps the one before it.
         """
@@ -72,16 +73,7 @@ class RoutineEmitter:
                 corner[k] = ix.minimum(corner[k], shape[k] - side)
             old, new = (ix.total((i, step[k]) for k, i in enumerate(corner)) for step in steps)
             rows = [self._load(source, old + k * steps[0][down], side) for k in range(side)]
-            for bit in (side >> shift for shift in range(1, side.bit_length())):
-                picks = [
-                    tuple((side + k - bit if k & bit else k) + shift for k in range(side))
-                    for shift in (0, bit)
-                ]
-                rows = [
-                    b(ops.shuffle, rows[k & ~bit], rows[k | bit], lanes=picks[bool(k & bit)])
-                    for k in range(side)
-                ]
-            for k, row in enumerate(rows):
+            for k, row in enumerate(fields_of(b, rows)):
                 self._store(out, new + k * steps[1][across], row)
 
     def _scan(self, routine: Routine, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:

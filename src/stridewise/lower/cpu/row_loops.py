@@ -13,7 +13,13 @@ from stridewise.lower.cpu import scatters
 from stridewise.lower.cpu.lookahead import prefetch_gathers
 from stridewise.lower.cpu.row import ROW, Row
 from stridewise.lower.cpu.speculation import Assumptions
-from stridewise.lower.cpu.versions import Stretch, residues, row_versions, stretches
+from stridewise.lower.cpu.versions import (
+    Stretch,
+    residues,
+    row_versions,
+    stretches,
+    with_few_addresses,
+)
 from stridewise.lower.frame import Frame, View
 from stridewise.lower.vectors import Lanes, lane_count
 from stridewise.stages import terms
@@ -99,6 +105,8 @@ class RowEmitter:
             self._along(row, general=True)
             return
         boxes, covered = row_versions(row.roots, rows)
+        if boxes and (inner := with_few_addresses(row.roots, boxes[0])):
+            boxes.insert(0, inner)
         tests = [
             ix.all_of(ix.inside(ix.narrowing(rows)[n], s.start, s.stop) for n, s in box.items())
             for box in boxes
@@ -199,7 +207,7 @@ class RowEmitter:
             self._prefetch(row, lanes)
             if width > 1:
                 prefetch_gathers(row, lanes, self.target)
-            lanes.store(row.stores)
+            lanes.store(row.stores, in_turn=row.in_turn)
 
     def _prefetch(self, row: Row, lanes: Lanes) -> None:
         for view, address, share in row.prefetches:

@@ -6,6 +6,7 @@ are the same terms, simplified for a part of the domain.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -16,8 +17,10 @@ from stridewise.index import Box, Expr
 from stridewise.lower.frame import View
 from stridewise.schedule.work import WIDEST
 from stridewise.stages import terms
+from stridewise.stages.fields import LONGEST_RECORD
 from stridewise.stages.terms import Choice, Const, Read, Reduction, Term
 
+ADDRESS_REGISTERS = 8  # that a row's loop has free for what it reads
 MOST_ROW_VERSIONS = 3
 MOST_STRETCHES = 4  # of a row, that get a loop of their own
 MOST_FIXED_VECTORS = 2  # in one edge
@@ -31,6 +34,28 @@ def row_versions(roots: Sequence[Term], rows: Box) -> tuple[list[Box], bool]:
     volume = sum(piece.volume for piece in pieces)
     large = [piece for piece in pieces[:MOST_ROW_VERSIONS] if 6 * piece.volume > volume]
     return [piece.box for piece in large], len(large) == len(pieces)
+
+
+def with_few_addresses(roots: Sequence[Term], rows: Box) -> Box | None:
+    """The rows whose neighbours are neither clamped nor wrapped, if that spares many registers.
+
+    Neighbours at constant distances share one register for their addresses.
+    """
+    reads = [term for term in terms.walk(*roots) if isinstance(term, Read)]
+    exprs, inner = [x for term in reads for x in term.exprs if not x.is_affine], {}
+    for name, span in rows.items():
+        cuts = [span.start, *ix.cut_points(exprs, name, span), span.stop]
+        inner[name] = max(itertools.starmap(range, itertools.pairwise(cuts)), key=len)
+    if inner == rows or 2 * math.prod(map(len, inner.values())) < math.prod(
+        map(len, rows.values())
+    ):
+        return None
+
+    def registers(box: Box) -> int:
+        addresses = ((x.detail, x.detail.address(x.exprs)) for x in reads)
+        return len({(view, ix.substitute(x, ix.narrowing(box)).terms) for view, x in addresses})
+
+    return inner if registers(rows) > max(ADDRESS_REGISTERS, 3 * registers(inner) // 2) else None
 
 
 def residues(roots: Sequence[Term], name: str) -> int:
@@ -58,7 +83,7 @@ def stretches(
     exprs = _tested(roots, name)
     pieces = ix.split(exprs, {name: span}, 32)
     longest = sorted(pieces, key=lambda piece: -piece.volume)[:MOST_STRETCHES]
-    together = 2 if _fits_twice(roots) else 1
+    together = 2 if _fits_twice(roots, name) else 1
     if together > 1 and any(isinstance(root, Reduction) for root in roots):
         together = 4  # each of the rows that it reads then gives several cache lines at a visit
     found: list[Stretch] = []
@@ -82,9 +107,16 @@ def stretches(
     return found + _edge(range(done, span.stop), span, width)
 
 
-def _fits_twice(roots: Sequence[Term]) -> bool:
+def _is_across(term: Term, name: str) -> bool:
+    is_read = isinstance(term, Read) and isinstance(term.detail, View)
+    return is_read and abs(ix.slope(term.detail.address(term.exprs), name) or 0) > LONGEST_RECORD
+
+
+def _fits_twice(roots: Sequence[Term], name: str) -> bool:
     """Whether two vectors at a time, which hide each other's latency, would fit the registers."""
     parts = [term for term in terms.walk(*roots) if not isinstance(term, Const)]
+    if sum(_is_across(term, name) for term in parts) > 1:  # a transpose takes a register a row
+        return False
     uses = Counter(child for term in parts for child in term.children)
     return len(parts) < 32 or (len(parts) < 128 and sum(uses[term] > 1 for term in parts) <= 4)
 

@@ -108,7 +108,7 @@ class Thread(Rewriter):
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
         """Like `remember`, for results that are not values of the IR."""
-        return self.remember(key, build)  # type: ignore[arg-type,return-value]
+        return self.remember(key, build)
 
     def emit_access(
         self, tile_access: TileAccess, kind: OpKind, *operands: Value, **attributes: Any

@@ -1,0 +1,93 @@
+"""Unroll-and-jam: a nest makes several rows in one loop.
+
+Rows of a stencil then share their neighbours in registers. Rows that cut across an array read
+whole cache lines between them, which are transposed in registers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from stridewise import index as ix
+from stridewise.schedule.plan import Group, Nest
+from stridewise.schedule.work import Touch, Work
+from stridewise.stages import terms
+from stridewise.stages.bounds import positions_in
+from stridewise.stages.fields import LONGEST_RECORD
+from stridewise.stages.stage import Stage
+from stridewise.stages.terms import is_data
+
+BUSY_REGISTERS = 6  # taken for a loop's constants and for what it is computing
+
+
+def jammed_nests(group: Group) -> set[Nest]:
+    """Those that cover most of the group's domain, and make each element on its own."""
+    schedule = group.schedule
+    return {
+        nest
+        for nest in (group.nests if schedule.jam > 1 and schedule.specialize else ())
+        if len(nest.spans[schedule.jam_axis]) >= schedule.jam
+        and group.is_covered_by(nest)
+        and all(_is_pointwise(x) and x not in group.per_row for x in nest.stages)
+    }
+
+
+def _is_pointwise(stage: Stage) -> bool:
+    """An update is, if each element has a place of its own, and none is left out."""
+    if not (stage.is_update and (store := stage.store)):
+        return not stage.is_reduction
+    return all(stage.told_apart) and not (
+        any(map(is_data, store.index)) or positions_in(store.guard)
+    )
+
+
+def may_repeat_rows(group: Group) -> bool:
+    """Whether a tile's last rows can be jammed with some before them, which are then made twice."""
+    stores = [(stage.store.array, stage.body) for stage in group.stages if stage.store]
+    return not (
+        group.overwrites
+        or group.halos[0]
+        or any(nest.lag for nest in group.nests)
+        or any(term.detail is array for array, body in stores for term in terms.walk(body))
+        or not all(map(_is_pointwise, group.stages))
+    )
+
+
+def is_transposed(touch: Touch, row: str) -> bool:
+    """Whether each of its lanes is in a cache line of its own, at a known place."""
+    return abs(touch.steps.get(row, 0)) > LONGEST_RECORD and not (touch.is_random or touch.is_store)
+
+
+def changes(group: Group, works: Sequence[Work], lanes: int, registers: int) -> dict[str, float]:
+    """What jamming adds to a nest's events for each vector. Most of it is negative."""
+    count, row = group.schedule.jam, works[0].row
+    name = ix.axis_name(group.schedule.jam_axis)
+    offsets: dict[Hashable, set[int]] = defaultdict(set)
+    models: dict[Hashable, Touch] = {}
+    for touch in (touch for work in works for touch in work.touches):
+        if row in touch.steps and not (touch.is_random or touch.is_store):
+            key = touch.source, touch.symbolic, *touch.steps.items()
+            offsets[key].add(touch.offset)
+            models[key] = touch
+    events: dict[str, float] = defaultdict(float)
+    live = 0
+    for touch, own in zip(models.values(), offsets.values(), strict=True):
+        step = touch.steps.get(name, 0)
+        loads = len({offset + k * step for offset in own for k in range(count)})
+        shared = count * len(own) - loads
+        live += shared // (count - 1)
+        if not is_transposed(touch, row):
+            events["access"] -= shared / count
+        elif 0 < abs(step) <= len(own):
+            events["lane"] -= len(own) * lanes
+            events["access"] += loads / min(count, lanes) * lanes / count
+            events["shuffle"] += loads / count * math.log2(lanes)
+    events["access"] += 2 * max(0, live + BUSY_REGISTERS - registers) / count
+    return events
+
+
+def planes_read(distances: set[int], stride: int) -> float:
+    """For each plane that is made, when `stride` of them are made at once."""
+    return len({distance + k for distance in distances for k in range(stride)}) / stride

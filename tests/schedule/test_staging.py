@@ -1,0 +1,67 @@
+"""What is computed where it is read, and what is kept."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from planning import loop_of, plan_for, planned, shaped
+
+from stridewise.ir import ops
+from stridewise.stages import terms
+
+
+def noise(*shape):
+    return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+
+
+def test_a_loop_computes_an_outer_product_and_does_not_load_it():
+    def fn(u, a, b):
+        sponge = jnp.exp(a)[:, None] * jnp.exp(b)
+        return lax.fori_loop(0, 5, lambda _, u: sponge * jnp.roll(u, 1, (0, 1)), u)
+
+    args = noise(90, 100), noise(90), noise(100)
+    sizes = [x.size for x in loop_of(planned(fn, *args)).reads]
+    assert sorted(sizes) == [90, 100, 9000]
+
+
+def test_the_padding_of_a_value_that_is_kept_is_not_kept_too():
+    def fn(u):
+        u = jnp.sin(u)
+        wide = jnp.pad(u, 1)
+        return u, wide[2:, 1:-1] * wide[:-2, 1:-1] * wide[1:-1, 2:] * wide[1:-1, :-2]
+
+    shapes = {
+        stage.shape for group in planned(fn, noise(20, 30)).groups() for stage in group.stages
+    }
+    assert shapes == {(20, 30)}
+
+
+@pytest.mark.parametrize("rows", [40, 70, 100, 150, 200])
+def test_what_a_sum_of_any_length_reads_is_never_stored(rows):
+    plan = plan_for(lambda x: jnp.cos(jnp.exp(x)).sum(0), shaped(rows, 5000))
+    assert all(x.size < 10 * 5000 for group in plan.groups() for x in group.writes)
+
+
+def test_a_loop_with_two_counters_makes_the_trips_that_both_allow():
+    def fn(x):
+        def goes_on(state):
+            return (state[0] < 7) & jnp.not_equal(state[1] < 10, False)
+
+        return lax.while_loop(goes_on, lambda s: (s[0] + 1, s[1] + 2, 2 * s[2]), (0, 1, x))
+
+    assert loop_of(planned(fn, noise(100))).count == 5
+
+
+def test_a_loop_does_not_repeat_what_is_costly_and_the_same_at_every_trip():
+    def fn(u, k):
+        def step(_, u):
+            return jnp.exp(-k) * jnp.roll(u, 1) / k.max() + 2 * k
+
+        return lax.fori_loop(0, 3, lambda _, u: lax.fori_loop(0, 5, step, u), u)
+
+    outer = loop_of(planned(fn, noise(100), noise(100)))
+    bodies = [stage.body for plan in outer.plans for x in plan.groups() for stage in x.stages]
+    assert bodies and not any(
+        term.detail is ops.exponential or isinstance(term, terms.Reduction)
+        for term in terms.walk(*bodies)
+    )
