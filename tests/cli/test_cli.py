@@ -113,6 +113,13 @@ def test_bad_arguments(cli, tmp_path, words, message):
     assert [path.name for path in tmp_path.iterdir()] == ["p.mlir"]
 
 
+def test_a_script_that_does_not_parse_gets_its_line(tmp_path):
+    (tmp_path / "KERNEL.PY").write_text("x = 1\ny =\xa02\n", "utf-8")
+    words = [sys.executable, "-m", "stridewise", "run", "KERNEL.PY"]
+    err = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert re.fullmatch(r"stridewise: error: KERNEL.PY:2: this is not valid .*U\+00A0\n", err)
+
+
 def test_the_habits_of_an_mlir_tool(cli, tmp_path):
     status, out, err = cli(
         "opt", "p.mlir", "-o", "q.mlir", "--stats", "--print-after-all", "--verify"

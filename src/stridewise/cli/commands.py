@@ -46,6 +46,10 @@ class Stage(enum.StrEnum):
     SASS = "sass"
 
 
+def _is_script(path: str) -> bool:
+    return path.lower().endswith(".py")
+
+
 def _print_version(asked: bool) -> None:
     if asked:
         import importlib.metadata
@@ -136,7 +140,7 @@ def explain(
     from stridewise.report.explanation import explain_module
 
     options = Options.checked(True, target, warp_broadcast, arch)
-    if file.endswith(".py"):
+    if _is_script(file):
         from stridewise.cli import kernels
 
         found: Any = kernels.explain(file, function, options)
@@ -166,7 +170,7 @@ def emit(
     from stridewise.cli import files, stages
 
     options = Options.checked(True, target, warp_broadcast, arch)
-    if file.endswith(".py"):
+    if _is_script(file):
         from stridewise.cli import kernels
 
         text = kernels.emit(file, function, stage, options, stats)
@@ -256,7 +260,7 @@ def profile(
     from stridewise.cli import files
     from stridewise.report.profiling import profile_module
 
-    if file.endswith(".py"):
+    if _is_script(file):
         raise InputError(f"{file}: expected StableHLO; in a script, print sw.profile(fn, *args)")
     options, arrays = Options.checked(fallback, "auto"), [*map(files.read_array, inputs or ())]
     found = profile_module(*files.read_program(file), function, options, arrays, inputs or ())
@@ -270,7 +274,7 @@ def main() -> None:
     try:
         # A script handles its own options and I/O errors, so it bypasses our handling of both.
         match sys.argv[1:]:
-            case ["run", script, *arguments] if script.endswith(".py"):
+            case ["run", script, *arguments] if _is_script(script):
                 from stridewise.cli import scripts
 
                 scripts.run(script, arguments)

@@ -56,6 +56,11 @@ def run(script: str, arguments: Sequence[str]) -> None:
     sys.path.insert(0, str(Path(script).resolve().parent))
     try:
         runpy.run_path(script, run_name="__main__")
+    except SyntaxError as error:
+        if error.filename not in (script, None):  # then the traceback shows who imported it
+            raise
+        place = f"{script}:{error.lineno}" if error.lineno else script
+        raise InputError(f"{place}: this is not valid Python: {error.msg}") from None
     except tile.TileError as error:
         *_, call = filter(_is_users, traceback.extract_tb(error.__traceback__))
         place = f'launched from "{call.filename}", line {call.lineno}'
