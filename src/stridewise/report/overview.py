@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from stridewise.pipeline.regions import in_time
 from stridewise.report.findings import Access, Advice, Cost, Kernel, Leftover
-from stridewise.report.places import counted, short
+from stridewise.report.places import counted, for_several, short
 
 MOST_LINES, MOST_COLUMNS = 60, 200
 MOST_COSTS = 10
@@ -34,7 +34,7 @@ class Explanation:
     def __str__(self) -> str:
         top, total = [*self._summary()], self._seconds()
         by_line = _grouped(self.costs, Cost.line)
-        costs = [[_cost_line(alike, total)] for alike in by_line]
+        costs = [[_cost_line(alike, total)] for alike in _notable(by_line, total)]
         sections = {"Estimated time by line": costs} | {
             title: [_with_count(alike) for alike in groups]
             for title, groups in self._groups().items()
@@ -102,7 +102,8 @@ class Explanation:
         if not self.left:
             return "nothing"
         costs = [cost for cost in self.costs if not cost.is_ours]
-        kinds = _grouped(costs, lambda cost: cost.what)
+        lines = _notable(_grouped(costs, Cost.line), total)
+        kinds = _grouped((cost for alike in lines for cost in alike), lambda cost: cost.what)
         names = [_times(len(alike), alike[0].what) for alike in kinds[:3]] or [self.left[0].op]
         names += [counted(len(kinds) - 3, "other kind")] if kinds[3:] else []
         seconds = _seconds_of(costs)
@@ -130,6 +131,11 @@ def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[lis
     return sorted(groups.values(), key=lambda alike: -_seconds_of(alike))
 
 
+def _notable(lines: list[list[Cost]], total: float) -> list[list[Cost]]:
+    """The first, and those whose share would not be shown as 0%."""
+    return lines[:1] + [alike for alike in lines[1:] if _seconds_of(alike) >= total / 200]
+
+
 def _in_general(reason: str) -> str:
     return re.sub(r"[\d.]+ [mun]?s\b", "", reason)
 
@@ -140,9 +146,9 @@ def _times(count: int, what: str) -> str:
 
 def _cost_line(alike: list[Cost], total: float) -> str:
     first, share = alike[0], _seconds_of(alike) / total
-    more = f" (and {len(alike) - 1:,} more)" if alike[1:] else ""
+    what = for_several([cost.what for cost in alike])
     runner = "ours" if first.is_ours else "XLA"
-    return f"{share:4.0%}  {runner:4}  {short(first.place)}: {first.what}{more}"
+    return f"{share:4.0%}  {runner:4}  {short(first.place)}: {what}"
 
 
 def _with_count(alike: Sequence[Access | Kernel | Leftover]) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from stridewise.ir import Op, ops
 from stridewise.schedule.plan import Group, Plan
@@ -47,6 +47,15 @@ def fused_with(place: str, places: Iterable[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def for_several(descriptions: Sequence[str]) -> str:
+    """One description for a row that stands for several things. The first is the largest."""
+    first, *others = descriptions
+    if not others:
+        return first
+    is_uniform = set(others) == {first}
+    return f"{len(descriptions):,} x {first}" if is_uniform else f"{first}; {len(others):,} smaller"
 
 
 def work_by_line(members: Iterable[Op]) -> Counter[str]:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from stridewise.errors import InputError
 from stridewise.report import rates
-from stridewise.report.places import counted, short
+from stridewise.report.places import counted, for_several, short
 from stridewise.report.summary import in_bytes
 
 MOST_ROWS = 25
@@ -42,12 +42,12 @@ def by_line(rows: Iterable[Row]) -> list[Row]:
 
 
 def _merged(rows: list[Row]) -> Row:
-    first, more = rows[0], f" (and {len(rows) - 1} more)" if rows[1:] else ""
+    first, what = rows[0], for_several([row.what for row in rows])
     counts = zip(*((row.seconds, row.bytes_moved, row.flops) for row in rows), strict=True)
     seconds, moved, flops = map(sum, counts)
     if not first.bytes_moved:
         moved = flops = 0
-    return Row(first.place, first.is_ours, first.what + more, seconds, moved, flops)
+    return Row(first.place, first.is_ours, what, seconds, moved, flops)
 
 
 @dataclass(frozen=True)
@@ -136,10 +136,8 @@ class Profile:
         limits = f"copying, {bandwidth:.0f} GB/s; float32 matrix product, {peak:.0f} GFLOP/s"
         axes.loglog([low, ridge, high], [low * bandwidth, peak, peak], color="0.3")
         for row, intensity in zip(rows, intensities, strict=True):
-            share = row.seconds / self._total()
-            label = (
-                f"{os.path.basename(row.place)}, {'ours' if row.is_ours else row.what}, {share:.0%}"
-            )
+            share, runner = row.seconds / self._total(), "ours" if row.is_ours else row.what
+            label = f"{os.path.basename(row.place)}, {runner}, {share:.0%}"
             look = {"marker": "o" if row.is_ours else "s", "markersize": 5 + 11 * share**0.5}
             axes.plot(intensity, row.flops / row.seconds / 1e9, ls="", label=label, **look)
         axes.set(xlabel="flops for each byte moved", ylabel="GFLOP/s", title=f"Roofs: {limits}")
