@@ -85,7 +85,6 @@ CPU_XLA_RATES = XlaEvents(
 # 3 TB/s of memory, half of its 30 trillion instructions a second, and 32-byte sectors.
 GPU_RATES = Events(
     scalar=1 / 15000,
-    access=1 / 7000,  # of shared memory, which serves each multiprocessor 32 words a cycle
     lane=32 / 9000,
     memory_byte=1 / 3000,
     call=3000.0,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from stridewise.schedule.gpu.kernels import tiling_of, traffic_of
 from stridewise.schedule.gpu.resident import Residence
 from stridewise.schedule.plan import Branch, Group, Loop, Plan
 from stridewise.stages.printer import StagePrinter
@@ -16,7 +17,7 @@ def bytes_moved(plan: Plan) -> int:
         moved += sum(2 * array.nbytes for array in plan.copies(step))
         match step:
             case Group():
-                moved += step.traffic
+                moved += _traffic(step)
             case Branch():
                 moved += max(map(bytes_moved, step.arms))
             case Loop() if step.team:
@@ -26,6 +27,10 @@ def bytes_moved(plan: Plan) -> int:
                 for times, each in zip(step.passes(trips), step.time_blocks, strict=True):
                     moved += times * bytes_moved(each.body)
     return moved
+
+
+def _traffic(group: Group) -> int:
+    return traffic_of(group, tiling_of(group)) if group.lags else group.traffic
 
 
 def in_bytes(count: float) -> str:
@@ -64,15 +69,19 @@ def _group(group: Group) -> str:
         return " x ".join(map(str, extents)) or "1"
 
     parts = [f"{len(group.stages)} stages in {len(group.nests)} nests"]
-    if group.tile != group.extents:
+    if tiling := tiling_of(group) if group.lags else None:
+        parts.append(f"marches through tiles of {shape(group.tile)} with {tiling.threads} threads")
+    elif group.tile != group.extents:
         parts.append(f"tiles of {shape(group.tile)}")
     if group.ring_bytes:
         parts.append(f"{in_bytes(group.ring_bytes)} of rings")
-    if group.overlap >= 0.005:
-        parts.append(f"{group.overlap:.0%} recomputed")
+    if (overlap := tiling.overlap - 1 if tiling else group.overlap) >= 0.005:
+        parts.append(f"{overlap:.0%} recomputed")
     if not group.schedule.specialize:
         parts.append("plain code, to stay within the budget for compile time")
-    return f"group over {shape(group.extents)}: {', '.join(parts)}, {in_bytes(group.traffic)} moved"
+    return (
+        f"group over {shape(group.extents)}: {', '.join(parts)}, {in_bytes(_traffic(group))} moved"
+    )
 
 
 def stages_text(plan: Plan) -> str:

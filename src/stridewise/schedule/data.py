@@ -26,7 +26,8 @@ from stridewise.stages.layout import Layout, Storage
 class GroupSchedule:
     """One fusion group. Within it a stage is kept in registers or a ring, and beyond it in memory.
 
-    On a GPU a group is a kernel, and after `stages` only the last two fields apply.
+    On a GPU a group is a kernel. There a `tile` makes it march, and includes its halo along all
+    axes but the first. Of the other fields only those from `points` on apply.
     """
 
     stages: tuple[int, ...]  # by their place among the block's nodes, each after those it reads

@@ -17,6 +17,7 @@ from stridewise.schedule.data import (
     StepSchedule,
 )
 from stridewise.schedule.fusion import AnyOpenGroup, Judge, OpenGroup
+from stridewise.schedule.gpu import kernels
 from stridewise.schedule.gpu.grouping import OpenKernel
 from stridewise.schedule.gpu.mapping import with_points
 from stridewise.schedule.gpu.resident import Residence
@@ -37,12 +38,13 @@ class Planner:
 
     def __init__(self, stager: Stager) -> None:
         self.stager, self.target = stager, stager.target
+        self.may_march = True  # whether a GPU's kernel may take stages that only marching fuses
 
     def open_group(
         self, first: Stage, needs: Dependences, results: Sequence[Array], judge: Judge | None = None
     ) -> AnyOpenGroup:
         if self.target.gpu:
-            return OpenKernel(first, results, self.target.rates)
+            return OpenKernel(first, results, self.target.rates, may_march=self.may_march)
         return OpenGroup(first, needs.readers, results, judge)
 
     def assemble(
@@ -155,7 +157,11 @@ class Planner:
 
     def _finish(self, open_group: AnyOpenGroup, schedule: GroupSchedule) -> Group:
         group = open_group.finish(schedule.fission)
-        if not self.target.gpu and (objection := Tilings(group).objection(schedule)):
+        is_gpu = self.target.gpu
+        objection = (
+            kernels.objection(group, schedule) if is_gpu else Tilings(group).objection(schedule)
+        )
+        if objection:
             raise _illegal(f"the group of stage {schedule.stages[0]}: {objection}")
         group.schedule = schedule
         return group
@@ -187,7 +193,7 @@ class Planner:
             return True
         if loop.control.is_parallel:
             return False
-        if loop.count is None or self.target.gpu or not depths or min(depths) < 1:
+        if loop.count is None or not depths or min(depths) < 1:
             return False
         left = loop.count if isinstance(loop.count, int) else None
         for depth in depths:

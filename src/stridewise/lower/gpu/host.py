@@ -13,11 +13,11 @@ from typing import Any
 from stridewise.ir import BOOL, I32, INDEX, Block, Builder, Tile, Value, ops
 from stridewise.ir.ops import Kernel
 from stridewise.lower.gpu.frame import Operands, counters_in
+from stridewise.lower.gpu.kernels import group_kernel
 from stridewise.lower.gpu.resident import resident_kernel, resident_operands
-from stridewise.lower.gpu.threads import plain_kernel
 from stridewise.schedule.gpu.points import may_overwrite
 from stridewise.schedule.gpu.resident import Residence
-from stridewise.schedule.plan import Branch, Group, Loop, Plan, Step
+from stridewise.schedule.plan import Branch, Group, Loop, Plan, Step, TimeBlock
 from stridewise.stages.blocks import Aliases
 from stridewise.stages.terms import Array
 from stridewise.target import Target
@@ -55,10 +55,6 @@ def operands_of(group: Group, overwritten: Mapping[Array, Array]) -> Operands:
     reads = [x for x in sources if isinstance(x, Array) and not x.data and x not in overwritten]
     homes = {old: new for old, new in homes.items() if old not in reads and not old.data}
     return Operands(counters_in(group.stages), reads, writes, homes, starts)
-
-
-def group_kernel(group: Group, target: Target, operands: Operands) -> Kernel:
-    return plain_kernel(group, target, operands)
 
 
 class _Host:
@@ -118,20 +114,38 @@ class _Host:
             made = self._launch(loop, resident_operands(where), scope, resident_kernel, where)
             return [made[array] for array in loop.writes]
         pairs = zip(loop.initials, loop.writes, strict=True)
-        carries = [self._value(initial or written, scope) for initial, written in pairs]
-        trips = _Trips(self, loop, scope)
+        carries: Sequence[Value] = [
+            self._value(initial or written, scope) for initial, written in pairs
+        ]
+        b, first = self.b, self.b.constant(0)
         if loop.test:
+            trips = _Trips(self, loop, loop.time_blocks[0], scope, first)
             return trips.for_as_long_as(loop.test, carries)
-        if isinstance(loop.count, Array):
-            return trips.counted_at_run_time(self._value(loop.count, scope), carries)
-        return trips.counted(loop.count or 0, carries)
+        left = self._value(loop.count, scope) if isinstance(loop.count, Array) else None
+        counts = loop.passes(0 if isinstance(loop.count, Array) else loop.count or 0)
+        for each, count in zip(loop.time_blocks, counts, strict=True):
+            trips, depth = _Trips(self, loop, each, scope, first), b.constant(each.depth)
+            passes = b(ops.divide, left, depth) if left else b.constant(count)
+            carries = (
+                trips.counted_at_run_time(passes, carries)
+                if left
+                else trips.counted(count, carries)
+            )
+            first = b(ops.add, first, b(ops.multiply, passes, depth))
+            left = left and b(ops.remainder, left, depth)
+        return carries
 
 
 class _Trips:
-    """A loop's state is its carries, and then a spare for each that is not updated in place."""
+    """The passes of one time block, from trip `first` on.
 
-    def __init__(self, host: _Host, loop: Loop, scope: Scope) -> None:
-        self.host, self.b, self.scope, (self.trip,) = host, host.b, scope, loop.time_blocks
+    A loop's state is its carries, and then a spare for each that is not updated in place.
+    """
+
+    def __init__(
+        self, host: _Host, loop: Loop, trip: TimeBlock, scope: Scope, first: Value
+    ) -> None:
+        self.host, self.b, self.scope, self.trip, self.first = host, host.b, scope, trip, first
         self.size = len(loop.writes)
         self.swapped = [k for k in range(self.size) if k not in loop.in_place]
 
@@ -141,7 +155,9 @@ class _Trips:
         return [*carries, *(arrays[k] for k in self.swapped)]
 
     def _advance(self, number: Value, state: Sequence[Value]) -> list[Value]:
-        carries, scope = state[: self.size], {**self.scope, self.trip.counter: number}
+        b = self.b
+        counter = b(ops.add, self.first, b(ops.multiply, number, b.constant(self.trip.depth)))
+        carries, scope = state[: self.size], {**self.scope, self.trip.counter: counter}
         spares = dict(zip(self.swapped, state[self.size :], strict=True))
         made = self.host.plan(self.trip.body, scope, carries, spares)
         return [*made, *(carries[k] for k in self.swapped)]

@@ -13,7 +13,9 @@ from typing import TypeAlias
 
 from stridewise import index as ix
 from stridewise.ir.ops import WARP
-from stridewise.schedule.gpu.points import BLOCK, elements_at, middle
+from stridewise.schedule.gpu.kernels import tiling_of, traffic_of
+from stridewise.schedule.gpu.march_tiles import Tiling
+from stridewise.schedule.gpu.points import BLOCK, REGISTERS, elements_at, middle
 from stridewise.schedule.gpu.resident import Residence, Sweep
 from stridewise.schedule.gpu.sequences import walk
 from stridewise.schedule.plan import Group
@@ -24,14 +26,21 @@ from stridewise.target import Events, Target
 
 SECTOR = 32  # bytes; an access whose threads are this far apart fetches one for each
 PROCESSOR_THREADS = 2048  # that one multiprocessor runs at once
+PROCESSOR_SHARED_BYTES = 227 << 10
+SCHEDULERS = 4  # of a multiprocessor, each of which issues for its own warps
+HIDING_WARPS = 6  # on one multiprocessor, which keep its schedulers half busy
 PROCESSOR_SHARE = 4  # times its even share of the bandwidth that one multiprocessor can draw
 
 WorkOf: TypeAlias = Callable[[Stage], Work]
 
 
+def _processors(target: Target) -> int:
+    return max(1, target.threads // PROCESSOR_THREADS)
+
+
 def idleness(blocks: int, target: Target) -> float:
     """How much longer some blocks take than if their work were spread over all multiprocessors."""
-    processors = max(1, target.threads // PROCESSOR_THREADS)
+    processors = _processors(target)
     return -(-blocks // processors) * processors / blocks
 
 
@@ -49,12 +58,36 @@ def _works(group: Group, work_of: WorkOf) -> Iterator[tuple[Stage, Work, int]]:
 
 
 def kernel_events(group: Group, work_of: WorkOf, target: Target) -> Events:
+    if tiling := tiling_of(group):
+        return march_events(group, tiling, target)
     operations = uncoalesced = 0
     for _, work, visits in _works(group, work_of):
         operations += visits * work.size
         touches = (touch for touch in work.touches if isinstance(touch.source, Array))
         uncoalesced += visits * sum(_is_scattered(touch, work.row) for touch in touches)
     return Events(scalar=operations, lane=uncoalesced, memory_byte=group.traffic, call=1)
+
+
+def march_events(group: Group, tiling: Tiling, target: Target) -> Events:
+    """A front waits for its loads, unless other blocks have work for its multiprocessor."""
+    needs, blocks = tiling.needs, math.prod(tiling.counts)
+    fronts, threads = tiling.fronts + needs.march.halos[0].width, tiling.threads
+    threads += -threads % WARP
+    at_once = min(
+        PROCESSOR_THREADS // threads,
+        REGISTERS // (threads * needs.registers),
+        PROCESSOR_SHARED_BYTES // (tiling.shared_bytes + 1024),
+    )
+    idle, waves = idleness(blocks, target), -(-blocks // (max(1, at_once) * _processors(target)))
+    warps = min(max(1, at_once), -(-blocks // _processors(target))) * threads // WARP
+    # The rate is for half of the issue slots. Many warps fill more of them, and a few fill fewer.
+    stalls = (warps + -warps % SCHEDULERS + HIDING_WARPS) / warps / 2
+    return Events(
+        scalar=blocks * fronts * threads * needs.rows * needs.operations * idle * stalls,
+        memory_byte=traffic_of(group, tiling) * max(1, idle / PROCESSOR_SHARE),
+        jump=fronts * waves,
+        call=1,
+    )
 
 
 def resident_events(where: Residence, work_of: WorkOf, target: Target, unknown: int) -> Events:

@@ -2,6 +2,7 @@
 
 A stage that is read at one place lags behind its source, so a push to nineteen neighbours is one
 kernel. One that is read at several is computed again at each, while that is cheaper than memory.
+Beyond that, a kernel may still take a stage if it marches.
 """
 
 from __future__ import annotations
@@ -10,7 +11,16 @@ from collections.abc import Collection, Mapping
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
-from stridewise.schedule.gpu.points import adds_atomically, lagging, middle, needed, team_of
+from stridewise.schedule.gpu.kernels import march_of
+from stridewise.schedule.gpu.march_tiles import planes
+from stridewise.schedule.gpu.points import (
+    adds_atomically,
+    is_near,
+    lagging,
+    middle,
+    needed,
+    team_of,
+)
 from stridewise.schedule.plan import Group, Nest
 from stridewise.stages import terms
 from stridewise.stages.stage import Stage, box_of, spans_of
@@ -24,8 +34,10 @@ MOST_ARRAYS = 128  # a launch has room for 512 pointers, and passes what it writ
 class OpenKernel:
     """`first` gives the domain. `results` are the arrays that are wanted beyond the block."""
 
-    def __init__(self, first: Stage, results: Collection[Array], rates: Events) -> None:
-        self.rates = rates
+    def __init__(
+        self, first: Stage, results: Collection[Array], rates: Events, *, may_march: bool = False
+    ) -> None:
+        self.rates, self.may_march, self.must_march = rates, may_march, False
         self.first, self.stages, self.results = first, [first], results
         self.per_row: set[Stage] = set()
         self.rank = len(first.spans)
@@ -33,23 +45,39 @@ class OpenKernel:
         self.circles = [0] * self.rank
 
     def admit(self, stage: Stage) -> bool:
-        cost = sum(min(other.cost, 200) for other in (*self.stages, stage))
         arrays = {
             x for s in (*self.stages, stage) for x in (*s.reads, *s.writes)
         } - self.lags.keys()
-        if cost > MOST_OPERATIONS or len(arrays) > MOST_ARRAYS or self._conflicts(stage):
+        if len(arrays) > MOST_ARRAYS or self._conflicts(stage):
+            return False
+        admitted = (not self.must_march and self._joins(stage)) or self._marches(stage)
+        self.stages += [stage] * admitted
+        return admitted
+
+    def _marches(self, stage: Stage) -> bool:
+        """Whether some tile would fit, with this stage too."""
+        none = (0,) * self.rank
+        if not self.may_march or len(stage.spans) != self.rank:
+            return False
+        if not is_near(stage.shape, none, self.first.shape):
+            return False
+        if not (march := march_of([*self.stages, stage])) or not next(planes(march), None):
+            return False
+        self.lags, self.circles = dict.fromkeys((*self.lags, stage), none), [*none]
+        self.must_march = True
+        return True
+
+    def _joins(self, stage: Stage) -> bool:
+        if sum(min(other.cost, 200) for other in (*self.stages, stage)) > MOST_OPERATIONS:
             return False
         if any(source in self.lags for source in stage.reads):
             _spell_rotations(stage)
         inner = [access for access in stage.accesses if access.source in self.lags]
         if team_of(self.first) > 1:
-            admitted = self._joins_team(stage, inner)
-        elif team_of(stage) > 1:
-            admitted = bool(inner) and self._forms_team(stage)
-        else:
-            admitted = self._joins_thread(stage, inner)
-        self.stages += [stage] * admitted
-        return admitted
+            return self._joins_team(stage, inner)
+        if team_of(stage) > 1:
+            return bool(inner) and self._forms_team(stage)
+        return self._joins_thread(stage, inner)
 
     def _conflicts(self, stage: Stage) -> bool:
         """Threads run in no order, so none may read an array that a kernel changes.
@@ -92,7 +120,7 @@ class OpenKernel:
         joins = (
             suits
             and not stage.is_update
-            and _is_near(stage.shape[:rank], self.lags[first], first.shape)
+            and is_near(stage.shape[:rank], self.lags[first], first.shape)
             and all(access.index[:rank] == stage.position[:rank] for access in inner)
             and all(_stays_in_column(stage, access, rank) for access in inner)
         )
@@ -111,7 +139,7 @@ class OpenKernel:
         lag = min(asked) if len(asked) == 1 else self.lags[self.first]
         ends = zip(stage.shape, lag, self.first.shape, strict=True)
         is_part = len(asked) == 1 and all(0 <= k <= m - n for n, k, m in ends)
-        if not (is_part or _is_near(stage.shape, lag, self.first.shape)):
+        if not (is_part or is_near(stage.shape, lag, self.first.shape)):
             return False
         circles = self.circles.copy()
         for axis, x in (pair for access in inner for pair in enumerate(access.index)):
@@ -179,11 +207,6 @@ def _spell_rotations(stage: Stage) -> None:
         return None
 
     stage.redefine(terms.Transform(lambda x: ix.rewrite(x, rotation))(stage.body), stage.store)
-
-
-def _is_near(shape: Shape, lag: Shape, other: Shape) -> bool:
-    ends = zip(shape, lag, other, strict=True)
-    return all(max(abs(n + k - m), abs(k)) <= 8 + max(n, m) // 8 for n, k, m in ends)
 
 
 def _stays_in_column(stage: Stage, access: Access, rank: int) -> bool:

@@ -20,8 +20,10 @@ from stridewise.stages.stage import Stage
 from stridewise.stages.terms import Array, Reduction, Source, Term
 
 BLOCK = 128  # threads
+MOST_THREADS = 512  # of a block; with more, each would have too few registers
+REGISTERS = 1 << 16  # of a multiprocessor
 VECTOR_BYTES = 16
-SHARED_BYTES = 46 << 10  # for a block's arrays. Any GPU gives 48 kB, and reductions need a little.
+SHARED_BYTES = 96 << 10  # for a block's arrays. Any GPU gives 99 kB, and reductions need a little.
 
 Element: TypeAlias = tuple[Stage, Index]
 
@@ -44,6 +46,12 @@ def adds_atomically(stage: Stage) -> bool:
 
 def middle(shape: Shape) -> Index:
     return tuple(ix.const(extent // 2) for extent in shape)
+
+
+def is_near(shape: Shape, lag: Shape, other: Shape) -> bool:
+    """Whether one domain, moved by a lag, covers about the same points as another."""
+    ends = zip(shape, lag, other, strict=True)
+    return all(max(abs(n + k - m), abs(k)) <= 8 + max(n, m) // 8 for n, k, m in ends)
 
 
 def lagging(point: Index, lag: Shape, circles: Sequence[int]) -> Index:
@@ -78,6 +86,12 @@ def elements_at(group: Group, points: Iterable[Index]) -> dict[Element, Term]:
     return needed(wanted, set(group.stages))
 
 
+def recomputes(group: Group) -> bool:
+    """Whether a usual point computes some stage at several places."""
+    elements = elements_at(group, [middle(group.extents)])
+    return len(elements) > len({stage for stage, _ in elements})
+
+
 def is_wanted(group: Group, point: Index) -> ix.Expr:
     """False only where moving bounds say that nothing is read of what a point would store."""
     own = {ix.axis_name(axis) for axis in range(len(point))}
@@ -92,7 +106,9 @@ def is_wanted(group: Group, point: Index) -> ix.Expr:
 def may_overwrite(group: Group, old: Array, new: Array) -> bool:
     """Whether each element of `old` is read only by the point that stores that of `new`."""
     writers = [stage for stage in group.stages if new in stage.writes]
-    if len(writers) != 1 or any(s.is_update or team_of(s) > 1 for s in group.stages):
+    if len(writers) != 1 or group.schedule.tile:
+        return False
+    if any(s.is_update or team_of(s) > 1 for s in group.stages):
         return False
     point = ix.position(group.extents)
     guard, index = store_at(group, writers[0], point, place_of(group, writers[0], point))

@@ -15,14 +15,14 @@ from dataclasses import dataclass
 from stridewise.index import Shape
 from stridewise.ir.ops import WARP
 from stridewise.schedule.gpu.independence import BatchAxis, batch_axes, extent_of
-from stridewise.schedule.gpu.points import SHARED_BYTES, team_of
+from stridewise.schedule.gpu.points import MOST_THREADS, SHARED_BYTES, team_of
 from stridewise.schedule.gpu.sequences import Action, LoopSequence, Repeat, selector_of, walk
 from stridewise.schedule.plan import Group, Loop, Nest
 from stridewise.stages import terms
 from stridewise.stages.stage import LARGEST_LOCAL, Stage
 from stridewise.stages.terms import Array, Reduction, Source
 
-TEAMS = (1, 32, 64, 128, 256, 512)  # threads; in a larger block each has too few registers
+TEAMS = (1, 32, 64, 128, 256, MOST_THREADS)
 ALIGNMENT = 128  # bytes of an array in shared memory
 
 

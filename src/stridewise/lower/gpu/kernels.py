@@ -1,0 +1,17 @@
+"""The kernel of a group, of whichever kind its schedule says."""
+
+from __future__ import annotations
+
+from stridewise.ir.ops import Kernel
+from stridewise.lower.gpu.frame import Operands
+from stridewise.lower.gpu.marching import marching_kernel
+from stridewise.lower.gpu.threads import plain_kernel
+from stridewise.schedule.gpu.kernels import tiling_of
+from stridewise.schedule.plan import Group
+from stridewise.target import Target
+
+
+def group_kernel(group: Group, target: Target, operands: Operands) -> Kernel:
+    if tiling := tiling_of(group):
+        return marching_kernel(tiling, operands)
+    return plain_kernel(group, target, operands)

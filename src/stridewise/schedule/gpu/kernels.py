@@ -1,0 +1,48 @@
+"""The kinds of kernel that a group can be, and whether a schedule asks for a legal one."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from stridewise.schedule.data import GroupSchedule
+from stridewise.schedule.gpu.march_tiles import Tiling, tilings
+from stridewise.schedule.gpu.marching import March
+from stridewise.schedule.plan import Group
+from stridewise.stages.stage import Stage
+
+
+def march_of(stages: Sequence[Stage]) -> March | None:
+    rank = len(stages[0].spans)
+    if rank < 2 or any(len(s.spans) != rank or s.is_update or s.is_reduction for s in stages):
+        return None
+    return march if (march := March(stages)).is_possible else None
+
+
+def tiling_of(group: Group) -> Tiling | None:
+    """If its schedule makes it march."""
+    march = march_of(group.stages) if group.schedule.tile else None
+    return Tiling.of(march, group.schedule.tile, group.schedule.points) if march else None
+
+
+def marches(group: Group) -> Iterator[tuple[GroupSchedule, Tiling]]:
+    """The schedules that make it march, and that fit a multiprocessor."""
+    for tiling in tilings(march) if (march := march_of(group.stages)) else ():
+        tile, rows = (tiling.fronts, *tiling.widths), tiling.needs.rows
+        yield GroupSchedule(group.schedule.stages, tile, points=rows), tiling
+
+
+def objection(group: Group, schedule: GroupSchedule) -> str:
+    if not schedule.tile:
+        return ""
+    tiling = tiling_of(dataclasses.replace(group, schedule=schedule))
+    return tiling.objection() if tiling else "it cannot march"
+
+
+def traffic_of(group: Group, tiling: Tiling | None) -> int:
+    """The bytes that it moves, with the halos that neighbouring tiles both load."""
+    if not tiling:
+        return group.traffic
+    march = tiling.needs.march
+    growth = tiling.overlap * (1 + march.halos[0].width * (tiling.counts[0] - 1) / march.extents[0])
+    return group.traffic + int((growth - 1) * sum(feed.nbytes for feed in march.feeds))

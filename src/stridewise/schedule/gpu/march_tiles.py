@@ -1,0 +1,182 @@
+"""The tiles of a marching kernel, and the registers and shared memory that each would take."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stridewise import index as ix
+from stridewise.index import Shape
+from stridewise.ir.ops import WARP
+from stridewise.schedule.gpu.marching import March
+from stridewise.schedule.gpu.points import MOST_THREADS, REGISTERS, SHARED_BYTES
+from stridewise.stages.stage import Stage
+
+MOST_REGISTERS = 255  # of one thread
+SPARE_REGISTERS = 20  # for places, addresses and the values within one formula
+ROWS = (1, 2, 4, 6, 8)  # that a thread may take
+MOST_OVERLAP = 2  # times that a plane's elements are computed; then a further pass is cheaper
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a march takes if each thread has `rows` neighbouring rows of a tile."""
+
+    march: March
+    rows: int
+
+    @functools.cached_property
+    def slots(self) -> dict[Stage, int]:
+        """The planes in each stage's ring: those that are read, and one that is being written."""
+        ages = {stage: self.march.shared_ages(stage, self.rows) for stage in self.march.stages}
+        return {stage: each.width + 2 for stage, each in ages.items() if each}
+
+    @functools.cached_property
+    def margins(self) -> Shape:
+        """For each axis of a tile, how far a read may go beyond it. Such values are not used."""
+        offsets = [reach.offsets for stage in self.slots for reach in self.march.reaches[stage]]
+        columns = zip(*offsets, strict=True)
+        return tuple(max(abs(end) for x in column for end in x) for column in columns)
+
+    @functools.cached_property
+    def registers(self) -> int:
+        """An estimate, which should err upwards."""
+        march, count = self.march, 0.0
+        for stage in march.stages:
+            words = -(-stage.dtype.itemsize // 4)
+            varying = sum(any(x.width for x in r.offsets) for r in set(march.reaches[stage]))
+            count += words * (march.kept(stage, self.rows) + 1) + min(varying, 2)
+            count += stage in march.feeds or bool(stage.store)
+        words = max(-(-stage.dtype.itemsize // 4) for stage in march.stages)
+        busiest = max(len(taps) for taps in march.taps.values())
+        return SPARE_REGISTERS + int(self.rows * count + words * busiest)
+
+    @functools.cached_property
+    def operations(self) -> float:
+        """For each point at each front. What depends only on the front is shared by the rows."""
+        march, each, shared = self.march, float(len(self.slots)), 8
+        for stage in march.stages:
+            each += stage.cost - 1 + march.kept(stage, self.rows) + 4 * bool(stage.store)
+            shared += 6
+            for reach in (march.reach(stage, tap) for tap in march.taps[stage].values()):
+                own = sum(reach.is_own(row, self.rows) for row in range(self.rows)) / self.rows
+                each += own * (reach.ages.width - 1)  # a register needs no load, but a select
+                shared += 3 * reach.ages.width
+        return each + 3 * len(march.feeds) + shared / self.rows
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Blocks take `fronts` planes at a time. `widths` are of their planes, halos included."""
+
+    needs: Needs
+    fronts: int
+    widths: Shape
+
+    @staticmethod
+    def of(march: March, tile: Shape, rows: int) -> Tiling:
+        return Tiling(Needs(march, rows), tile[0], tile[1:])
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.widths) // self.needs.rows
+
+    @property
+    def padding(self) -> int:
+        """Elements before the first plane of a ring, and after its last."""
+        strides = ix.row_major(self.widths)
+        return sum(margin * n for margin, n in zip(self.needs.margins, strides, strict=False))
+
+    def ring_size(self, stage: Stage) -> int:
+        return self.needs.slots[stage] * math.prod(self.widths) + 2 * self.padding
+
+    @property
+    def shared_bytes(self) -> int:
+        sizes = (self.ring_size(stage) * stage.dtype.itemsize for stage in self.needs.slots)
+        return sum(size + -size % 128 for size in sizes)
+
+    @functools.cached_property
+    def cores(self) -> list[range]:
+        """For each axis of a plane, the threads that store. A tile that has all needs no halo."""
+        march, cores = self.needs.march, []
+        for axis, width in enumerate(self.widths, 1):
+            halo, stored, whole = march.halos[axis], march.domain(axis), _whole(march, axis)
+            start, stop = -halo.low, width - halo.high
+            if width >= len(whole):
+                start, stop = stored.start - whole.start, stored.stop - whole.start
+            cores.append(range(start, stop))
+        return cores
+
+    @functools.cached_property
+    def counts(self) -> Shape:
+        """Of tiles along each axis."""
+        sizes = (self.fronts, *map(len, self.cores))
+        return tuple(-(-len(self.needs.march.domain(k)) // n) for k, n in enumerate(sizes))
+
+    @property
+    def overlap(self) -> float:
+        """How many times each element of a plane is loaded and computed, on average."""
+        march = self.needs.march
+        axes = zip(self.counts[1:], march.halos[1:], march.extents[1:], strict=True)
+        return math.prod(1 + halo.width * (count - 1) / extent for count, halo, extent in axes)
+
+    def objection(self) -> str:
+        """Why no GPU could run it, if none could."""
+        rank, rows = len(self.needs.march.extents), self.needs.rows
+        if len(self.widths) != rank - 1 or min(self.fronts, rows, *self.widths) < 1:
+            return f"a tile has {rank} positive sizes"
+        if self.widths[0] % rows or not all(self.cores):
+            return "a tile must be wider than its halo, and hold whole threads"
+        if self.threads > MOST_THREADS or self.shared_bytes > SHARED_BYTES:
+            return "a block would have too many threads, or too much shared memory"
+        return ""
+
+    @property
+    def fits(self) -> bool:
+        """Whether it is legal, and no register should spill. Warps get them in fours."""
+        most = min(MOST_REGISTERS, REGISTERS // (self.threads + -self.threads % (4 * WARP)))
+        return self.needs.registers <= most and not self.objection()
+
+
+def _whole(march: March, axis: int) -> range:
+    """The places that one tile would need, to take all of an axis."""
+    stored, halo = march.domain(axis), march.halos[axis]
+    start, stop = stored.start + halo.low, stored.stop + halo.high
+    if march.wraps[axis]:
+        return range(start, stop)
+    computed = march.domain(axis, stored=False)
+    return range(max(start, computed.start), min(stop, computed.stop))
+
+
+def _plane_shapes(march: March, rows: int) -> Iterator[list[Shape]]:
+    """Ladders of shapes, the largest first. A row is whole warps, or all of its axis."""
+    *outer, row = (len(_whole(march, axis)) for axis in range(1, len(march.extents)))
+    if not outer:
+        for warps in (n for n in (2, 4, 8, 16) if n == 2 or (n // 2) * WARP * rows < row):
+            yield [(min(warps * WARP * rows, row + -row % rows),)]
+        return
+    for length in [n * WARP for n in (1, 2, 3, 4, 8) if n * WARP < row] + [row]:
+        most = min(MOST_THREADS // (length * math.prod(outer[1:])), -(-outer[0] // rows))
+        yield [(rows * count, *outer[1:], length) for count in range(most, 0, -1)]
+
+
+def planes(march: March) -> Iterator[Tiling]:
+    """The largest few of each ladder that fit, with all fronts in one tile."""
+    for needs in (Needs(march, rows) for rows in ROWS):
+        for shapes in _plane_shapes(march, needs.rows) if needs.registers <= MOST_REGISTERS else ():
+            tilings = (Tiling(needs, len(march.domain(0)), shape) for shape in shapes)
+            yield from itertools.islice(
+                (x for x in tilings if x.fits and x.overlap <= MOST_OVERLAP), 5
+            )
+
+
+def tilings(march: March) -> Iterator[Tiling]:
+    """The planes with ever fewer fronts, which make more blocks but more overlap."""
+    for plane in planes(march):
+        fronts = plane.fronts
+        while fronts > max(1, march.halos[0].width) or fronts == plane.fronts:
+            yield Tiling(plane.needs, fronts, plane.widths)
+            fronts = min(fronts - 1, -(-plane.fronts // -(-4 * plane.fronts // (3 * fronts))))
