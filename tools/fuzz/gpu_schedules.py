@@ -3,7 +3,7 @@
 import dataclasses
 import random
 
-from stridewise.schedule.gpu.kernels import march_of, objection
+from stridewise.schedule.gpu.kernels import march_of, objection, variants
 from stridewise.schedule.gpu.resident import TEAMS, Residence
 from stridewise.schedule.gpu.search import GpuSearch
 from stridewise.stages.layout import Layout
@@ -43,6 +43,8 @@ def random_gpu_search(seed):
                 schedule = dataclasses.replace(group.schedule, tile=tile, points=rows)
                 if not objection(group, schedule):
                     return schedule
+            if (others := [*variants(group)]) and rng.random() < 0.7:
+                return pick(others)
             return super().pick_kernel(group, must_march=must_march)
 
     return RandomSearch

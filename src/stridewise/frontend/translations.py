@@ -259,6 +259,7 @@ def _gather(b: Builder, site: Site) -> Value:
 def _scatter(b: Builder, site: Site) -> Sequence[Value]:
     axes = stablehlo.ScatterDimensionNumbers(site["scatter_dimension_numbers"])
     operands, indices, updates = ops.scatter_parts(site.operands)
+    is_sorted = "indices_are_sorted" in site.op.attributes and site["indices_are_sorted"].value
     return b.emit(
         ops.scatter,
         *operands,
@@ -272,6 +273,7 @@ def _scatter(b: Builder, site: Site) -> Sequence[Value]:
         index_batch_axes=tuple(axes.scatter_indices_batching_dims),
         start_axes=tuple(axes.scattered_dims_to_operand_dims),
         vector_axis=axes.index_vector_dim,
+        **({"sorted": True} if is_sorted else {}),
     )
 
 

@@ -18,6 +18,7 @@ from stridewise.target import Target
 # What our estimate may be, as a share of XLA's. That one is often off by a factor of two, and a
 # whole function is seldom slower as our code. Beside other ops, a call also stops XLA's fusion.
 MOST_ALONE, MOST_BESIDE_XLA = 4.0, 0.8
+MOST_ALONE_ON_A_GPU = 1.25  # there both estimates are mostly bytes and launches, which are known
 CALL = 1e-6  # seconds for XLA to enter our code, with the copies of small operands that it makes
 TOO_LONG, NOT_WORTH_IT = "compiling it would take", "it would not pay for a call"
 
@@ -60,7 +61,8 @@ class Candidate:
         # XLA would transpose within a loop that it runs anyway. Beside a call that is a copy.
         rates = self.target.xla_rates
         ours += 1e-9 * region.relaid * (rates.transposed / 4 + 2 * rates.memory_byte)
-        if ours > (MOST_ALONE if region.is_whole else MOST_BESIDE_XLA) * search.xla_seconds:
+        most_alone = MOST_ALONE_ON_A_GPU if self.target.gpu else MOST_ALONE
+        if ours > (most_alone if region.is_whole else MOST_BESIDE_XLA) * search.xla_seconds:
             times = f"{in_time(search.xla_seconds)}, and our code {in_time(ours)}"
             return f"{NOT_WORTH_IT}: XLA should take about {times}"
         return ""

@@ -73,6 +73,10 @@ def _group(group: Group) -> str:
         parts.append(f"marches through tiles of {shape(group.tile)} with {tiling.threads} threads")
     elif group.tile != group.extents:
         parts.append(f"tiles of {shape(group.tile)}")
+    if group.schedule.turned:
+        parts.append("transposes through shared memory")
+    if group.schedule.by_runs:
+        parts.append("combines runs of updates within warps")
     if group.ring_bytes:
         parts.append(f"{in_bytes(group.ring_bytes)} of rings")
     if (overlap := tiling.overlap - 1 if tiling else group.overlap) >= 0.005:

@@ -41,6 +41,8 @@ class GroupSchedule:
     specialize: bool = True  # whether the interior has code of its own, with no tests for edges
     points: int = 1  # that each thread of a GPU takes
     as_vector: bool = False  # or whether it takes one vector, where all accesses are aligned
+    turned: Shape = ()  # the axis, if any, whose arrays are transposed through shared memory
+    by_runs: bool = False  # whether a warp combines updates of one element before their atomic
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -54,6 +55,12 @@ class Group:
     @functools.cached_property
     def stored(self) -> list[Stage]:
         return [stage for stage in self.stages if stage.store]
+
+    def storing(self, stages: Iterable[Stage]) -> Group:
+        """On a GPU, the same kernel with only some of its stores."""
+        part = dataclasses.replace(self)
+        part.stored = [*stages]
+        return part
 
     @functools.cached_property
     def looked_up(self) -> set[Source]:

@@ -58,6 +58,7 @@ class Store:
     run: int = 0  # if given: updates commute, and only those in one run of the first axis collide
     # Shared by the updates of the fields of one record, which have one guard and never collide.
     record: Array | None = None
+    is_sorted: bool = False  # whether the program says so of its indices; it may be wrong
 
 
 class Stage(Source):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -74,6 +75,8 @@ def define_scatter(graph: Graph, op: Op) -> None:
         graph.values[op.result] = _push_records(
             graph, graph.array(old, shape), new, domain, index, fits, combiner
         )
+        if "sorted" in op.attributes and isinstance(last := graph.effects[-1], Stage):
+            last.store = last.store and dataclasses.replace(last.store, is_sorted=True)
 
 
 def define_masked(graph: Graph, op: Op) -> None:

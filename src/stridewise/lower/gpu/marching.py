@@ -56,6 +56,7 @@ class _Marcher:
         # For a stage and a row of the thread: its elements, newest first.
         self.recent: dict[tuple[Stage, int], list[Value]] = {}
         self.ports: dict[Hashable, _Port] = {}
+        self.places: dict[Expr, Expr] = {}  # a variable for each, which stages share
 
     def kernel(self) -> Kernel:
         frame, b, march, halo = self.frame, self.frame.builder, self.march, self.march.halos[0]
@@ -98,9 +99,10 @@ class _Marcher:
 
     def _place(self, stage: Stage, row: int) -> Index:
         """The same, held inside the stage. Nothing uses the value if that changes it."""
-        frame, pairs = self.frame, zip(self._element(stage, row), stage.spans, strict=True)
-        inside = (ix.clamp(x, span.start, span.stop - 1) for x, span in pairs)
-        return tuple(frame.builder.once((self, x), lambda x=x: frame.fix(x)) for x in inside)  # type: ignore[misc]
+        pairs = zip(self._element(stage, row), stage.spans, strict=True)
+        inside = [ix.clamp(x, span.start, span.stop - 1) for x, span in pairs]
+        self.places |= {x: self.frame.fix(x) for x in inside if x not in self.places}
+        return tuple(self.places[x] for x in inside)
 
     def _compute(self, stage: Stage, row: int) -> Value:
         taps = self.march.taps[stage]
@@ -151,10 +153,8 @@ class _Marcher:
     def _in_ring(self, stage: Stage, age: Expr | int, local: Index | list[Expr]) -> Expr:
         tiling, slots = self.tiling, self.tiling.needs.slots[stage]
         within = ix.total(zip(local, ix.row_major(tiling.widths), strict=True), tiling.padding)
-        turn = ix.as_expr(-age)
-        return within + ix.mod(self.count + turn - turn.lo // slots * slots, slots) * math.prod(
-            tiling.widths
-        )
+        laps = slots * ix.as_expr(age).hi  # so that the remainder is of a positive number
+        return within + ix.mod(self.count + laps - age, slots) * tiling.pitch
 
     def _publish(self, stage: Stage, row: int) -> None:
         """An element goes to the ring one front before other threads first read it."""

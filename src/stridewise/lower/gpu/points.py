@@ -48,6 +48,7 @@ class PointEmitter:
         """`first` and `width` place a vector. Points that a moving mask leaves out are skipped."""
         self.frame.afresh(terms_at(self.group, points), first, width)
         self.frame.evaluator.assume(known)
+        self.known = known
         wanted = ix.any_of(is_wanted(self.group, point) for point in points)
         lanes = (self.frame.evaluator.at_lane(wanted, lane) for lane in range(width))
         with self.frame.when(ix.any_of(lanes)):
@@ -99,7 +100,7 @@ class PointEmitter:
         guard, index = store_at(self.group, stage, point, place)
         with frame.when(ix.all_of((evaluator.at_lane(guard), leads))):
             if stage.is_update:
-                self._update(stage, terms.at(stage.body, place), index)
+                self.update(stage, terms.at(stage.body, place), index, self.known)
             else:
                 self._write(stage, index, self.b.splat(frame.load(stage, place), evaluator.shape))
 
@@ -115,7 +116,7 @@ class PointEmitter:
         frame, view = self.frame, self.frame.view(stage.store.array)
         return view.buffer, frame.offset(frame.evaluator.at_lane(view.address(index)))
 
-    def _update(self, stage: Stage, body: Term, index: Index) -> None:
+    def update(self, stage: Stage, body: Term, index: Index, known: Mapping[Term, Value]) -> None:
         """An update is atomic if it reads an element that another thread may also write."""
         assert stage.store
         b, array = self.b, stage.store.array
@@ -123,7 +124,7 @@ class PointEmitter:
 
         def computed(term: Term, old: Value | None = None) -> Value:
             evaluator = Evaluator(self.frame, LANE, ix.ZERO, 1, VECTOR_BYTES)
-            evaluator.assume(dict.fromkeys(olds, old) if old else {})
+            evaluator.assume({**known, **(dict.fromkeys(olds, old) if old else {})})
             return evaluator.value(term)
 
         if not olds or self.alone or all(stage.told_apart):

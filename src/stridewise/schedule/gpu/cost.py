@@ -13,10 +13,11 @@ from typing import TypeAlias
 
 from stridewise import index as ix
 from stridewise.ir.ops import WARP
-from stridewise.schedule.gpu.kernels import tiling_of, traffic_of
+from stridewise.schedule.gpu.kernels import tiling_of, traffic_of, turning_of
 from stridewise.schedule.gpu.march_tiles import Tiling
-from stridewise.schedule.gpu.points import BLOCK, REGISTERS, elements_at, middle
+from stridewise.schedule.gpu.points import BLOCK, REGISTERS, SECTOR, elements_at, middle
 from stridewise.schedule.gpu.resident import Residence, Sweep
+from stridewise.schedule.gpu.runs import combinable, run_length
 from stridewise.schedule.gpu.sequences import walk
 from stridewise.schedule.plan import Group
 from stridewise.schedule.work import Touch, Work
@@ -24,7 +25,8 @@ from stridewise.stages.stage import Stage
 from stridewise.stages.terms import REDUCTION_VARIABLE, Array
 from stridewise.target import Events, Target
 
-SECTOR = 32  # bytes; an access whose threads are this far apart fetches one for each
+STAGING = 8  # operations for an element that goes through shared memory
+COMBINING = 45  # operations for an update whose run a warp combines
 PROCESSOR_THREADS = 2048  # that one multiprocessor runs at once
 PROCESSOR_SHARED_BYTES = 227 << 10
 SCHEDULERS = 4  # of a multiprocessor, each of which issues for its own warps
@@ -60,11 +62,21 @@ def _works(group: Group, work_of: WorkOf) -> Iterator[tuple[Stage, Work, int]]:
 def kernel_events(group: Group, work_of: WorkOf, target: Target) -> Events:
     if tiling := tiling_of(group):
         return march_events(group, tiling, target)
-    operations = uncoalesced = 0
-    for _, work, visits in _works(group, work_of):
+    operations = uncoalesced = 0.0
+    combined = combinable(group)
+    for stage, work, visits in _works(group, work_of):
         operations += visits * work.size
         touches = (touch for touch in work.touches if isinstance(touch.source, Array))
         uncoalesced += visits * sum(_is_scattered(touch, work.row) for touch in touches)
+        if stage in combined and group.schedule.by_runs:
+            operations += visits * COMBINING
+        elif stage in combined:  # atomics on one element take turns
+            uncoalesced += visits * (1 - 1 / run_length(stage)) * 2
+    if turning := turning_of(group):
+        points, staged = math.prod(group.extents), len(turning.reads)
+        threads = turning.blocks * -(-math.prod(turning.tile) // BLOCK) * BLOCK
+        operations = threads * (operations / points + STAGING * staged)
+        uncoalesced = max(0, uncoalesced - points * staged)
     return Events(scalar=operations, lane=uncoalesced, memory_byte=group.traffic, call=1)
 
 

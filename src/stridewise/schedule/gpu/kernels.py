@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from stridewise.schedule.data import GroupSchedule
 from stridewise.schedule.gpu.march_tiles import Tiling, tilings
 from stridewise.schedule.gpu.marching import March
+from stridewise.schedule.gpu.runs import combinable
+from stridewise.schedule.gpu.turning import Turning, turnings
 from stridewise.schedule.plan import Group
 from stridewise.stages.stage import Stage
 
@@ -32,11 +34,31 @@ def marches(group: Group) -> Iterator[tuple[GroupSchedule, Tiling]]:
         yield GroupSchedule(group.schedule.stages, tile, points=rows), tiling
 
 
+def turning_of(group: Group) -> Turning | None:
+    """If its schedule makes it transpose through shared memory."""
+    return Turning.of(group, group.schedule.turned[0]) if group.schedule.turned else None
+
+
+def variants(group: Group) -> Iterator[GroupSchedule]:
+    """The schedules that transpose, or that combine a scatter's runs."""
+    stages = group.schedule.stages
+    yield from (GroupSchedule(stages, turned=(turning.axis,)) for turning in turnings(group))
+    if combinable(group):
+        yield GroupSchedule(stages, by_runs=True)
+
+
 def objection(group: Group, schedule: GroupSchedule) -> str:
-    if not schedule.tile:
-        return ""
-    tiling = tiling_of(dataclasses.replace(group, schedule=schedule))
-    return tiling.objection() if tiling else "it cannot march"
+    """Why the group cannot run like this, if it cannot."""
+    group = dataclasses.replace(group, schedule=schedule)
+    if bool(schedule.tile) + len(schedule.turned) + schedule.by_runs > 1:
+        return "a kernel marches, turns one axis or combines runs, but only one of those"
+    if schedule.tile:
+        return tiling.objection() if (tiling := tiling_of(group)) else "it cannot march"
+    if schedule.turned and not turning_of(group):
+        return f"it reads nothing that lies along axis {schedule.turned[0]}"
+    if schedule.by_runs and not combinable(group):
+        return "it has no scatter whose runs a warp could combine"
+    return ""
 
 
 def traffic_of(group: Group, tiling: Tiling | None) -> int:

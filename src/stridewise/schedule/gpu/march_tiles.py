@@ -86,12 +86,17 @@ class Tiling:
 
     @property
     def padding(self) -> int:
-        """Elements before the first plane of a ring, and after its last."""
+        """Elements on each side of a ring's planes, so that no read strays into another."""
         strides = ix.row_major(self.widths)
         return sum(margin * n for margin, n in zip(self.needs.margins, strides, strict=False))
 
+    @property
+    def pitch(self) -> int:
+        """From one plane of a ring to the next."""
+        return math.prod(self.widths) + self.padding
+
     def ring_size(self, stage: Stage) -> int:
-        return self.needs.slots[stage] * math.prod(self.widths) + 2 * self.padding
+        return self.needs.slots[stage] * self.pitch + self.padding
 
     @property
     def shared_bytes(self) -> int:

@@ -11,8 +11,9 @@ from typing import TypeAlias
 
 from stridewise import index as ix
 from stridewise.index import Index, Shape
-from stridewise.ir import ops
+from stridewise.ir import OpKind, ops
 from stridewise.ir.ops import WARP
+from stridewise.passes.combiners import COMMUTATIVE
 from stridewise.schedule.plan import Group
 from stridewise.stages import terms
 from stridewise.stages.bounds import positions_in
@@ -23,6 +24,7 @@ BLOCK = 128  # threads
 MOST_THREADS = 512  # of a block; with more, each would have too few registers
 REGISTERS = 1 << 16  # of a multiprocessor
 VECTOR_BYTES = 16
+SECTOR = 32  # bytes; an access whose threads are this far apart fetches one for each
 SHARED_BYTES = 96 << 10  # for a block's arrays. Any GPU gives 99 kB, and reductions need a little.
 
 Element: TypeAlias = tuple[Stage, Index]
@@ -35,13 +37,17 @@ def team_of(stage: Stage) -> int:
     return BLOCK if length >= 4 * BLOCK else WARP if length >= WARP else 1
 
 
-def adds_atomically(stage: Stage) -> bool:
-    """Whether it only adds to elements that other threads may add to as well."""
-    if not (stage.store and stage.body.detail is ops.add) or all(stage.told_apart):
-        return False
+def combiner_of(stage: Stage) -> OpKind | None:
+    """The op, if it only combines new values, in any order, with elements that others change."""
+    if not (stage.store and stage.body.detail in COMMUTATIVE) or all(stage.told_apart):
+        return None
     old, new = stage.body.children
     reads_it = [term.detail is stage.store.array for term in (old, *terms.walk(new))]
-    return reads_it[0] and not any(reads_it[1:])
+    return stage.body.detail if reads_it[0] and not any(reads_it[1:]) else None
+
+
+def adds_atomically(stage: Stage) -> bool:
+    return combiner_of(stage) is ops.add
 
 
 def middle(shape: Shape) -> Index:
@@ -106,7 +112,7 @@ def is_wanted(group: Group, point: Index) -> ix.Expr:
 def may_overwrite(group: Group, old: Array, new: Array) -> bool:
     """Whether each element of `old` is read only by the point that stores that of `new`."""
     writers = [stage for stage in group.stages if new in stage.writes]
-    if len(writers) != 1 or group.schedule.tile:
+    if len(writers) != 1 or group.schedule.tile or group.schedule.turned:
         return False
     if any(s.is_update or team_of(s) > 1 for s in group.stages):
         return False

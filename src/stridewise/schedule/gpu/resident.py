@@ -133,8 +133,7 @@ class Residence:
                 used.update(stage.reads if stage in used else ())
             stages = [stage for stage in group.stages if stage in used]
             nest = Nest(stages, group.nests[0].spans, (), 0, [])
-            part = Group([nest], group.extents, group.wraps, lags=group.lags)
-            part.stored = stored
+            part = Group([nest], group.extents, group.wraps, lags=group.lags).storing(stored)
             sweep = Sweep(part, {axis: number for axis, number, _ in axes_and_lags}, 1)
             yield Sweep(part, sweep.fixed, self._team_for(part, math.prod(sweep.free)))
 

@@ -10,7 +10,7 @@ from stridewise.schedule.data import GroupSchedule
 from stridewise.schedule.fusion import AnyOpenGroup
 from stridewise.schedule.gpu.cost import kernel_events, march_events
 from stridewise.schedule.gpu.grouping import OpenKernel
-from stridewise.schedule.gpu.kernels import marches
+from stridewise.schedule.gpu.kernels import marches, variants
 from stridewise.schedule.gpu.mapping import with_points
 from stridewise.schedule.gpu.points import recomputes
 from stridewise.schedule.gpu.resident import residences
@@ -49,8 +49,9 @@ class GpuSearch(Search):
         if must_march or recomputes(group):
             ways += ((march_events(group, x, self.target), way) for way, x in marches(group))
         if not (must_march and ways):
-            plain = with_points(group, self.target)
-            ways.insert(0, (kernel_events(group, self.model.work, self.target), plain))
+            for way in with_points(group, self.target), *variants(group):
+                scheduled = dataclasses.replace(group, schedule=way)
+                ways.append((kernel_events(scheduled, self.model.work, self.target), way))
         return min(ways, key=lambda way: time_of(way[0], self.target.rates).seconds)[1]
 
     def time_blocks(self, loop: Loop, single: TimeBlock) -> list[TimeBlock]:

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from stridewise.ir import Block, Value, ops
+from stridewise.ir import Block, OpKind, Value, ops
+from stridewise.ir.ops import WARP
 from stridewise.lower.gpu.block.conversions import convert_layout
 from stridewise.lower.gpu.block.layouts import LANE_BITS, Held, Layout, bits, subsets, union
 from stridewise.lower.gpu.block.thread import Thread
@@ -156,6 +157,28 @@ def reduce_across_threads(b: Thread, combiner: Block, own: Elements, count: int)
     layout = Layout(tuple(bits(count - 1)), 0)
     (result,) = Collective(b, combiner, {}, layout, unzipped({0: own})).reduce(count - 1).values()
     return result
+
+
+def reduce_runs(
+    b: Thread, kind: OpKind, key: Value, value: Value, period: int
+) -> tuple[Value, Value]:
+    """A run is lanes, `period` apart, that have one key. This gives the combined values from a lane
+    to the end of its run, and whether it is the run's first.
+    """
+    lane = b.with_constant(ops.and_, b.number, WARP - 1)
+
+    def at(x: Value, distance: int) -> Value:
+        source = b.with_constant(ops.and_, b.with_constant(ops.add, lane, distance), WARP - 1)
+        return b.shuffle(ops.lane_read, x, source)
+
+    is_first = b(ops.not_equal, key, at(key, WARP - period))
+    is_first = b(ops.or_, is_first, b.with_constant(ops.less, lane, period))
+    is_done, distance = at(is_first, period), period  # past the warp's end, that lane is a first
+    while distance < WARP:
+        value = b(ops.select, is_done, value, b(kind, value, at(value, distance)))
+        is_done = b(ops.or_, is_done, at(is_done, distance)) if 2 * distance < WARP else is_done
+        distance *= 2
+    return value, is_first
 
 
 def unzipped(registers: Registers) -> list[Held]:
