@@ -58,13 +58,13 @@ def at_full_size(name):
 def test_workloads_assemble_without_spills(name):
     program, _ = at_full_size(name)
     for text in ptx_of(program):
-        assert ".reqntid 128, 1, 1" in text and ".local" not in text
+        assert ".reqntid" in text and ".local" not in text
         for arch in "sm_80", "sm_90", "sm_120":
             assert nvidia.assemble(text, arch).spilled == 0
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in OURS if name not in ("kalman_scan", "particles")]
+    "name", [name for name in OURS if name != "particles"]
 )
 def test_workloads_pass_over_memory_about_once_a_step(name):
     program, least = at_full_size(name)

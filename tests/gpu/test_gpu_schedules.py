@@ -283,14 +283,14 @@ def test_a_trip_moves_what_it_changes(fn):
 
 def test_threads_outside_a_moving_mask_load_nothing():
     def fn(x, i):
-        return jnp.where(jnp.arange(len(x))[:, None] < i, jnp.exp(x + jnp.roll(x, 1, 0)), x)
+        return jnp.where(jnp.arange(len(x))[:, None] > i, x - x[i] * x[:, i, None], x)
 
     def looped(x):
-        return lax.fori_loop(0, 3, lambda i, x: fn(x, 7 * i), x)
+        return lax.fori_loop(0, len(x), lambda i, x: fn(x, i), x)
 
-    is_right(looped, noise(40, 200) / 9 - 2)
+    is_right(looped, noise(12, 200) / 9)
     kernels = [*program_of(looped, shaped(4000, 2000)).decisions]
-    masked = [kernel for kernel in kernels if np.prod(kernel.grid) > 1]
+    masked = [kernel for kernel in kernels if kernel.grid[0] > 1000]
     assert masked and not any(_loads_floats_unmasked(kernel.function) for kernel in masked)
 
 

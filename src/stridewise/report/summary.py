@@ -30,7 +30,7 @@ def bytes_moved(plan: Plan) -> int:
 
 
 def _traffic(group: Group) -> int:
-    return traffic_of(group, tiling_of(group)) if group.lags else group.traffic
+    return traffic_of(group) if group.lags else group.traffic
 
 
 def in_bytes(count: float) -> str:

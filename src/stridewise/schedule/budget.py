@@ -42,7 +42,7 @@ class Budget:
         return self.spent > 2 * self.allowed
 
     def spend_on_planning(self, stages: Sequence[Stage]) -> None:
-        self.spent += PLANNING_A_TERM * len(terms.walk(*(stage.body for stage in stages)))
+        self.spent += planning_seconds(stages)
 
     def copies_of(self, plan: Plan, model: CostModel) -> int:
         """How many times the code of a plan fits."""
@@ -70,6 +70,10 @@ class Budget:
                 break
             group.schedule = dataclasses.replace(group.schedule, specialize=False)
         self.spent += code_seconds(function.groups(), model)
+
+
+def planning_seconds(stages: Sequence[Stage]) -> float:
+    return PLANNING_A_TERM * len(terms.walk(*(stage.body for stage in stages)))
 
 
 def code_seconds(groups: Iterable[Group], model: CostModel) -> float:

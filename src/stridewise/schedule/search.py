@@ -148,7 +148,7 @@ class Search:
             layout = dataclasses.replace(layout, unroll=1)
             drafts = [*self.drafts(self.stager.graph(site, layout))]
         plain, effort = drafts[0], (self.budget.spent - before) / len(drafts)
-        if _might_update_in_place(plain):
+        if might_update_in_place(plain):
             updating = self.stager.graph(site, dataclasses.replace(layout, in_place=True))
             drafts = [self.pick([*drafts, *self.drafts(updating)])]
             layout = drafts[0].block.source.graph.layout
@@ -317,7 +317,7 @@ class Search:
         return best
 
 
-def _might_update_in_place(draft: Plan) -> bool:
+def might_update_in_place(draft: Plan) -> bool:
     """Whether it passes over a whole array to change a little, or copies one to update it."""
     source = draft.block.source
     if any(is_small_part(size, value.tile.size) for value, size in source.graph.pulled.items()):

@@ -47,9 +47,9 @@ class _Marcher:
             down * self.rows if others else down,
             *along,
         )  # the thread's first point in the tile
-        self.start = march.domain(0).start + chunk * tiling.fronts
+        self.start = march.domain[0].start + chunk * tiling.fronts
         self.origin = [
-            march.domain(axis).start + number * len(core) - core.start
+            march.domain[axis].start + number * len(core) - core.start
             for axis, (number, core) in enumerate(zip(tile, tiling.cores, strict=True), 1)
         ]
         self.rings = {s: Shared(frame, tiling.ring_size(s), s.dtype) for s in tiling.needs.slots}
@@ -62,7 +62,7 @@ class _Marcher:
         frame, b, march, halo = self.frame, self.frame.builder, self.march, self.march.halos[0]
         kept = {(s, r): march.kept(s, self.rows) for s in march.stages for r in range(self.rows)}
         types = [Tile((), stage.dtype) for (stage, _), count in kept.items() for _ in range(count)]
-        trips = ix.minimum(march.domain(0).stop - self.start, self.tiling.fronts) + halo.width
+        trips = ix.minimum(march.domain[0].stop - self.start, self.tiling.fronts) + halo.width
         stop = frame.offset(trips)
         with b.region([INDEX, *types]) as body:
             self.count = frame.bind(body.arguments[0], 0, trips.hi - 1)
@@ -170,7 +170,7 @@ class _Marcher:
         ranges = [
             *zip(self._local(row), self.tiling.cores, strict=True),
             (plane - self.start, range(self.tiling.fronts)),
-            *((x, march.domain(k)) for k, x in enumerate((plane, *point)) if march.wraps[k]),
+            *((x, march.domain[k]) for k, x in enumerate((plane, *point)) if march.wraps[k]),
             *zip(self._element(stage, row), stage.spans, strict=True),
         ]
         guard, *index = ix.compose((stage.store.guard, *stage.store.index), self._place(stage, row))

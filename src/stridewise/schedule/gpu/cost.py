@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from stridewise import index as ix
 from stridewise.ir.ops import WARP
-from stridewise.schedule.gpu.kernels import tiling_of, traffic_of, turning_of
+from stridewise.schedule.gpu.kernels import tiling_of, turning_of
 from stridewise.schedule.gpu.march_tiles import Tiling
 from stridewise.schedule.gpu.points import BLOCK, REGISTERS, SECTOR, elements_at, middle
 from stridewise.schedule.gpu.resident import Residence, Sweep
@@ -61,7 +61,7 @@ def _works(group: Group, work_of: WorkOf) -> Iterator[tuple[Stage, Work, int]]:
 
 def kernel_events(group: Group, work_of: WorkOf, target: Target) -> Events:
     if tiling := tiling_of(group):
-        return march_events(group, tiling, target)
+        return march_events(tiling, group.traffic, target)
     operations = uncoalesced = 0.0
     combined = combinable(group)
     for stage, work, visits in _works(group, work_of):
@@ -80,7 +80,7 @@ def kernel_events(group: Group, work_of: WorkOf, target: Target) -> Events:
     return Events(scalar=operations, lane=uncoalesced, memory_byte=group.traffic, call=1)
 
 
-def march_events(group: Group, tiling: Tiling, target: Target) -> Events:
+def march_events(tiling: Tiling, traffic: int, target: Target) -> Events:
     """A front waits for its loads, unless other blocks have work for its multiprocessor."""
     needs, blocks = tiling.needs, math.prod(tiling.counts)
     fronts, threads = tiling.fronts + needs.march.halos[0].width, tiling.threads
@@ -96,7 +96,7 @@ def march_events(group: Group, tiling: Tiling, target: Target) -> Events:
     stalls = (warps + -warps % SCHEDULERS + HIDING_WARPS) / warps / 2
     return Events(
         scalar=blocks * fronts * threads * needs.rows * needs.operations * idle * stalls,
-        memory_byte=traffic_of(group, tiling) * max(1, idle / PROCESSOR_SHARE),
+        memory_byte=(traffic + tiling.refetched) * max(1, idle / PROCESSOR_SHARE),
         jump=fronts * waves,
         call=1,
     )

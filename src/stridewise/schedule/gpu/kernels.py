@@ -61,10 +61,6 @@ def objection(group: Group, schedule: GroupSchedule) -> str:
     return ""
 
 
-def traffic_of(group: Group, tiling: Tiling | None) -> int:
+def traffic_of(group: Group) -> int:
     """The bytes that it moves, with the halos that neighbouring tiles both load."""
-    if not tiling:
-        return group.traffic
-    march = tiling.needs.march
-    growth = tiling.overlap * (1 + march.halos[0].width * (tiling.counts[0] - 1) / march.extents[0])
-    return group.traffic + int((growth - 1) * sum(feed.nbytes for feed in march.feeds))
+    return group.traffic + (tiling.refetched if (tiling := tiling_of(group)) else 0)

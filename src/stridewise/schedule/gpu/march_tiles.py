@@ -15,7 +15,7 @@ from stridewise.schedule.gpu.marching import March
 from stridewise.schedule.gpu.points import MOST_THREADS, REGISTERS, SHARED_BYTES
 from stridewise.stages.stage import Stage
 
-MOST_REGISTERS = 255  # of one thread
+MOST_REGISTERS = 208  # of the 255 that a thread may have, as our estimate is rough
 SPARE_REGISTERS = 20  # for places, addresses and the values within one formula
 ROWS = (1, 2, 4, 6, 8)  # that a thread may take
 MOST_OVERLAP = 2  # times that a plane's elements are computed; then a further pass is cheaper
@@ -84,7 +84,7 @@ class Tiling:
     def threads(self) -> int:
         return math.prod(self.widths) // self.needs.rows
 
-    @property
+    @functools.cached_property
     def padding(self) -> int:
         """Elements on each side of a ring's planes, so that no read strays into another."""
         strides = ix.row_major(self.widths)
@@ -98,7 +98,7 @@ class Tiling:
     def ring_size(self, stage: Stage) -> int:
         return self.needs.slots[stage] * self.pitch + self.padding
 
-    @property
+    @functools.cached_property
     def shared_bytes(self) -> int:
         sizes = (self.ring_size(stage) * stage.dtype.itemsize for stage in self.needs.slots)
         return sum(size + -size % 128 for size in sizes)
@@ -108,7 +108,7 @@ class Tiling:
         """For each axis of a plane, the threads that store. A tile that has all needs no halo."""
         march, cores = self.needs.march, []
         for axis, width in enumerate(self.widths, 1):
-            halo, stored, whole = march.halos[axis], march.domain(axis), _whole(march, axis)
+            halo, stored, whole = march.halos[axis], march.domain[axis], _whole(march, axis)
             start, stop = -halo.low, width - halo.high
             if width >= len(whole):
                 start, stop = stored.start - whole.start, stored.stop - whole.start
@@ -119,7 +119,7 @@ class Tiling:
     def counts(self) -> Shape:
         """Of tiles along each axis."""
         sizes = (self.fronts, *map(len, self.cores))
-        return tuple(-(-len(self.needs.march.domain(k)) // n) for k, n in enumerate(sizes))
+        return tuple(-(-len(self.needs.march.domain[k]) // n) for k, n in enumerate(sizes))
 
     @property
     def overlap(self) -> float:
@@ -127,6 +127,13 @@ class Tiling:
         march = self.needs.march
         axes = zip(self.counts[1:], march.halos[1:], march.extents[1:], strict=True)
         return math.prod(1 + halo.width * (count - 1) / extent for count, halo, extent in axes)
+
+    @property
+    def refetched(self) -> int:
+        """The bytes of halos, which neighbouring tiles both load."""
+        march = self.needs.march
+        along = 1 + march.halos[0].width * (self.counts[0] - 1) / march.extents[0]
+        return int((self.overlap * along - 1) * sum(feed.nbytes for feed in march.feeds))
 
     def objection(self) -> str:
         """Why no GPU could run it, if none could."""
@@ -148,11 +155,11 @@ class Tiling:
 
 def _whole(march: March, axis: int) -> range:
     """The places that one tile would need, to take all of an axis."""
-    stored, halo = march.domain(axis), march.halos[axis]
+    stored, halo = march.domain[axis], march.halos[axis]
     start, stop = stored.start + halo.low, stored.stop + halo.high
     if march.wraps[axis]:
         return range(start, stop)
-    computed = march.domain(axis, stored=False)
+    computed = march.computed[axis]
     return range(max(start, computed.start), min(stop, computed.stop))
 
 
@@ -172,7 +179,7 @@ def planes(march: March) -> Iterator[Tiling]:
     """The largest few of each ladder that fit, with all fronts in one tile."""
     for needs in (Needs(march, rows) for rows in ROWS):
         for shapes in _plane_shapes(march, needs.rows) if needs.registers <= MOST_REGISTERS else ():
-            tilings = (Tiling(needs, len(march.domain(0)), shape) for shape in shapes)
+            tilings = (Tiling(needs, len(march.domain[0]), shape) for shape in shapes)
             yield from itertools.islice(
                 (x for x in tilings if x.fits and x.overlap <= MOST_OVERLAP), 5
             )

@@ -87,6 +87,10 @@ class March:
         self.lags = self._lags(stages)
         self.reaches: dict[Stage, list[Reach]] = defaultdict(list)
         self.halos = self._halos()
+        # For each axis, the places at which something is computed, and at which it is stored.
+        axes, stored = range(len(self.extents)), [stage for stage in stages if stage.store]
+        self.computed = [self._places(axis, self.stages) for axis in axes]
+        self.domain = [self._places(axis, stored or self.stages) for axis in axes]
 
     def _read(self, access: Access, members: set[Source]) -> tuple[Access, Access] | None:
         """An access, and the same as one to a stage or a feed, if it might be a tap."""
@@ -183,11 +187,9 @@ class March:
                 needs[tap.stage] = widened(needs[tap.stage], [a.plus(b) for a, b in steps])
         return tuple(whole)
 
-    def domain(self, axis: int, *, stored: bool = True) -> range:
-        """The places along an axis at which something is stored, or else computed."""
+    def _places(self, axis: int, stages: Sequence[Stage]) -> range:
         if self.wraps[axis]:
             return range(self.extents[axis])
-        stages = [stage for stage in self.stages if stage.store or not stored] or self.stages
         lags = [self.lags[stage][axis] if axis else 0 for stage in stages]
         ends = [
             (s.spans[axis].start + k, s.shape[axis] + k) for s, k in zip(stages, lags, strict=True)

@@ -6,6 +6,7 @@ kernel's stages those need, each once, so lags decide only how much is shared, a
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Sequence
 from typing import TypeAlias
 
@@ -77,10 +78,16 @@ def needed(wanted: Iterable[Element], stages: Collection[Source]) -> dict[Elemen
     pending, bodies = list(wanted), {}
     while pending:
         if (element := pending.pop()) not in bodies:
-            body = bodies[element] = terms.at(element[0].body, element[1])
-            reads = ((access.source, access.index) for access in terms.accesses(body))
-            pending += [(s, at) for s, at in reads if isinstance(s, Stage) and s in stages]
+            bodies[element], reads = _instance(element[0].body, element[1])
+            pending += [read for read in reads if read[0] in stages]
     return bodies
+
+
+@functools.lru_cache(maxsize=2048)
+def _instance(body: Term, index: Index) -> tuple[Term, list[Element]]:
+    """A growing group asks for the same elements again with each stage that it is offered."""
+    term = terms.at(body, index)
+    return term, [(a.source, a.index) for a in terms.accesses(term) if isinstance(a.source, Stage)]
 
 
 def terms_at(group: Group, points: Iterable[Index]) -> list[Term]:

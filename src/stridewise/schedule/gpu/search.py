@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from stridewise.schedule.budget import planning_seconds
 from stridewise.schedule.cost import Surroundings, time_of
 from stridewise.schedule.data import GroupSchedule
 from stridewise.schedule.fusion import AnyOpenGroup
@@ -15,7 +16,7 @@ from stridewise.schedule.gpu.mapping import with_points
 from stridewise.schedule.gpu.points import recomputes
 from stridewise.schedule.gpu.resident import residences
 from stridewise.schedule.plan import Group, Loop, Plan, TimeBlock
-from stridewise.schedule.search import WORTHWHILE, Search
+from stridewise.schedule.search import WORTHWHILE, Search, might_update_in_place
 from stridewise.stages.blocks import BlockGraph
 from stridewise.target import Events
 
@@ -47,7 +48,8 @@ class GpuSearch(Search):
         """Any group can do without marching, as a thread can compute whatever it reads."""
         ways: list[tuple[Events, GroupSchedule]] = []
         if must_march or recomputes(group):
-            ways += ((march_events(group, x, self.target), way) for way, x in marches(group))
+            traffic = group.traffic
+            ways += ((march_events(x, traffic, self.target), way) for way, x in marches(group))
         if not (must_march and ways):
             for way in with_points(group, self.target), *variants(group):
                 scheduled = dataclasses.replace(group, schedule=way)
@@ -61,20 +63,40 @@ class GpuSearch(Search):
         return best.time_blocks
 
     def loops(self, plain: Loop) -> Iterator[Loop]:
-        """Planning a depth is slow, so depths are tried only for as long as each one gains."""
         yield plain
-        yield from (ways := self.resident(plain))
+        ways = self.resident(plain)
+        # Where launches are not what costs, more steps that move less may be the better layout.
+        if updating := ways and self._updating_in_place(plain):
+            ways += self.resident(updating)
+        yield from ways
+        if all(self._seconds(way) > self._seconds(plain) / DEPTHS[-1] for way in ways):
+            yield from self._blocked(plain)
+
+    def _updating_in_place(self, plain: Loop) -> Loop | None:
+        body = plain.time_blocks[0].body
+        layout = body.block.source.graph.layout
+        if layout.in_place or not (might_update_in_place(body) and self.budget.allows()):
+            return None
+        single = self.time_block(plain, 1, dataclasses.replace(layout, in_place=True))
+        return dataclasses.replace(plain, time_blocks=[single])
+
+    def _blocked(self, plain: Loop) -> Iterator[Loop]:
+        """Planning a depth is slow, so depths are tried only for as long as each one gains."""
         (single,) = plain.time_blocks
-        if any(self._seconds(way) < self._seconds(plain) / DEPTHS[-1] for way in ways):
-            return
-        # The first depth pays for marching at all, so the next may gain even if that one does not.
-        legal, lowest = self.depths(plain, single), 1.5 * self.model.seconds(single.body)
+        effort = planning_seconds([s for group in single.body.groups() for s in group.stages])
+        legal, lowest = self.depths(plain, single), self.model.seconds(single.body)
         for depth in (depth for depth in DEPTHS if depth in legal):
-            if not (self.budget.allows() and (blocks := self.with_depth(plain, single, depth))):
-                return
-            if (each := self.model.seconds(blocks[0].body) / depth) > WORTHWHILE * lowest:
+            if not (
+                blocks := self.budget.allows(depth * effort)
+                and self.with_depth(plain, single, depth)
+            ):
                 return
             yield dataclasses.replace(plain, time_blocks=blocks)
+            each = self.model.seconds(blocks[0].body) / depth
+            # The first depth pays for marching at all, so the next may gain even if it does not.
+            starts_marching = depth == 2 and any(x.schedule.tile for x in blocks[0].body.groups())
+            if each > WORTHWHILE * lowest and not starts_marching:
+                return
             lowest = each
 
     def resident(self, plain: Loop) -> list[Loop]:
@@ -82,7 +104,11 @@ class GpuSearch(Search):
         return [dataclasses.replace(plain, team=x.team, batch_axes=x.axes) for x in ways]
 
     def pick_loop(self, ways: Sequence[Loop]) -> Loop:
-        return min(ways, key=self._seconds)
+        """Each way has more code than those before it, or is less plain, and so must beat them."""
+        costs, best = [*map(self._seconds, ways)], 0
+        for number, seconds in enumerate(costs):
+            best = number if seconds < WORTHWHILE * costs[best] else best
+        return ways[best]
 
     def _seconds(self, loop: Loop) -> float:
         return self.model.seconds(Plan(loop.time_blocks[0].body.block, [], [loop], []))
