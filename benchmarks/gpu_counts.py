@@ -6,11 +6,12 @@ The exit status is 1 if a kernel spills, or if warp_broadcast="auto" is worse th
 """
 
 import argparse
+import math
 import sys
 
 import jax
 from gpu_broadcasts import announce, assembled, placed, row
-from workloads import WORKLOADS
+from workloads import F32, WORKLOADS, Workload
 
 from stridewise import frontend
 from stridewise.pipeline import gpu
@@ -20,7 +21,37 @@ from stridewise.report.summary import bytes_moved
 from stridewise.schedule.plan import Loop
 from stridewise.xla import splice
 
-NAMES = [name for name in WORKLOADS if name != "mlp"]  # its dots stay with XLA
+
+def wave2d(_):
+    """A leapfrog scheme. One pass reads two time levels and the speed, and writes the next."""
+    shape, steps = (4000, 5000), 48
+
+    def fn(u, before, speed):
+        def step(_, state):
+            u, before = state
+            around = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+            return (2 * u - before).at[1:-1, 1:-1].add(speed[1:-1, 1:-1] ** 2 * around), u
+
+        return jax.lax.fori_loop(0, steps, step, (u, before))
+
+    args = 3 * (jax.ShapeDtypeStruct(shape, "float32"),)
+    return Workload(fn, args, 0, 0, steps * 4 * math.prod(shape) * F32, steps)
+
+
+PROGRAMS = {**WORKLOADS, "wave2d": wave2d}
+NAMES = [name for name in PROGRAMS if name != "mlp"]  # its dots stay with XLA
+
+
+def launches(plan):
+    """Of one call. The workloads' loops all have known counts."""
+    count = 0
+    for step in plan.steps:
+        if isinstance(step, Loop) and not step.team:
+            passes = zip(step.passes(step.count), step.time_blocks, strict=True)
+            count += sum(times * launches(each.body) for times, each in passes)
+        else:
+            count += 1
+    return count
 
 
 def program_of(work):
@@ -34,9 +65,7 @@ def program_of(work):
 
 def count(name, arch):
     """Prints the workload's row, and gives the number of its kernels that fail."""
-    program = program_of(work := WORKLOADS[name]("full"))
-    bodies = [step.time_blocks[0].body for step in program.plan.steps if isinstance(step, Loop)]
-    each_step = sum(len([*plan.groups()]) for plan in bodies or [program.plan])
+    program = program_of(work := PROGRAMS[name]("full"))
     registers, rooted, longer, chosen, failed = 0, 0, 0, 0, 0
     for kernel in program.decisions:
         never, auto = (assembled(kernel, mode, arch) for mode in ("never", "auto"))
@@ -46,7 +75,7 @@ def count(name, arch):
         registers, chosen = max(registers, auto.registers), chosen + (auto != never)
         failed += bool(auto.spilled) or not (auto == never or pays(never, auto))
     traffic = bytes_moved(program.plan) / work.min_bytes
-    row(name, each_step, f"{traffic:.2f}", registers, rooted, longer, chosen)
+    row(name, work.steps, launches(program.plan), f"{traffic:.2f}", registers, rooted, longer, chosen)
     return failed
 
 
@@ -58,7 +87,7 @@ if __name__ == "__main__":
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(NAMES)}")
     announce(options.arch)
-    titles = "kernels a step", "traffic", "registers", "with a root", "`always` longer", "`auto`"
+    titles = "steps", "launches", "traffic", "registers", "with a root", "`always` longer", "`auto`"
     row("workload", *titles)
     row("---", *["--:"] * len(titles))
     if failed := sum(count(name, options.arch) for name in options.names or NAMES):

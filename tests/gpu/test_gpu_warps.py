@@ -13,7 +13,7 @@ from uniformity import is_uniform
 
 import stridewise as sw
 from stridewise.errors import VerificationError
-from stridewise.ir import F32, I32, I64, Buffer, Builder, ops, verify
+from stridewise.ir import BOOL, F32, I32, I64, Buffer, Builder, ops, verify
 from stridewise.ir.ops import WARP, Kernel
 from stridewise.passes.broadcasts import find_roots
 from stridewise.passes.uniformity import Uniformity
@@ -174,9 +174,12 @@ def reads_beyond(b, memory, thread):
 
 
 def lacks_a_barrier(b, memory, thread):
-    shared = b(ops.shared, size=64, dtype=F32)
-    b.emit(ops.store, shared, b.convert(thread, I64), b.convert(thread, F32))
-    b.emit(ops.store, memory, b.constant(0), b(ops.load, shared, b.constant(0), shape=()))
+    own, always = b(ops.multiply, thread, b.constant(4, I32)), b.constant(True, BOOL)
+    value, where = b.convert(thread, F32), {"offset": 0, "space": "shared"}
+    b.emit(ops.reserve, size=256)
+    b.emit(ops.store_run, own, always, value, **where)
+    first = b(ops.load_run, b.constant(0, I32), always, value, **where)
+    b.emit(ops.store, memory, b.constant(0), first)
 
 
 @pytest.mark.parametrize(

@@ -55,12 +55,6 @@ def _shuffle(f: Function, op: Op) -> str:
     return f.call("i32", f"llvm.nvvm.shfl.sync.{mode}.i32", *operands)
 
 
-def _shared(f: Function, op: Op) -> str:
-    name, type = f.fresh("@shared"), f"[{op['size']} x {memory_type(op['dtype'])}]"
-    f.module.add(f"{name} = internal addrspace(3) global {type} poison, align {ALIGNMENT}")
-    return f.let(f"addrspacecast ptr addrspace(3) {name} to ptr")
-
-
 def _barrier(f: Function, _: Op) -> None:
     f.do("call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)")
 
@@ -86,7 +80,6 @@ EMISSIONS: dict[OpKind, Emission] = {
     ops.thread_id: _register("tid"),
     ops.block_id: _register("ctaid"),
     ops.butterfly: _shuffle,
-    ops.shared: _shared,
     ops.barrier: _barrier,
     ops.exchange: functools.partial(memory.exchange, scope='syncscope("device")'),
     ops.library: functools.partial(arithmetic.library, prefix="__nv_"),

@@ -95,7 +95,6 @@ def _infer_launch(*arrays: Type, kernel: Kernel, written: int) -> list[Type]:
 
 thread_id = OpKind("thread_id", lambda axis: Tile((), I32), _together)
 barrier = OpKind("barrier", list, _together, pure=False)
-shared = OpKind("shared", lambda size, dtype: Buffer(dtype), _together, pure=False)
 # Both name all 32 lanes. The one gives the value in lane `own ^ distance`, the other that in
 # lane 0, which must be the value in every lane: it only tells the assembler so.
 butterfly = OpKind("butterfly", _infer_exchange, _together, pure=False)
@@ -107,7 +106,7 @@ lane_read = OpKind("lane_read", _infer_exchange, _together, pure=False)
 greater_number = elementwise("greater_number", np.fmax, 2, FLOATS)
 lesser_number = elementwise("lesser_number", np.fmin, 2, FLOATS)
 
-# The accesses of tile kernels. They are at `address + offset`, in bytes, which is a multiple of
+# Accesses by address. They are at `address + offset`, in bytes, which is a multiple of
 # their size. A shared address counts from the start of what the kernel has reserved.
 reserve = OpKind("reserve", lambda size: [], _together, pure=False)
 # load_run(address, guard, *paddings) gives consecutive elements, or the paddings.

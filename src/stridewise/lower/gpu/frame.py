@@ -59,12 +59,12 @@ class KernelFrame(Frame):
         counters, reads, writes, homes, _ = operands
         arrays = [*(Array((), I64) for _ in counters), *reads, *writes]
         super().__init__(b := Thread((Buffer(array.dtype) for array in arrays), threads))
-        self.scalars = Materializer(b, self.leaf, narrow=True)
+        self.scalars, self._entry = Materializer(b, self.leaf, narrow=True), b.block
         self.buffers = dict(zip(arrays, b.block.arguments, strict=True))
         self.buffers |= {old: self.buffers[new] for old, new in homes.items()}
         for name, buffer in zip(counters, b.block.arguments, strict=False):
             self.variables[name] = b(ops.load, buffer, b.constant(0), shape=())
-        self.threads, self.thread = threads, self.bind(b.number, 0, threads - 1)
+        self.thread = self.bind(b.number, 0, threads - 1)
         self.memories: dict[Source, Memory] = {}
         self.order: dict[Source, int] = {}  # of the stages that a thread computes by itself
         self.reduced: dict[Source, Value] = {}  # the results of the team's reductions
@@ -97,8 +97,11 @@ class KernelFrame(Frame):
         if isinstance(source, View):
             return source
         assert isinstance(source, Array)
-        buffer = self.builder(ops.table, value=source.data) if source.data else self.buffers[source]
-        return View(buffer, source.shape, ix.row_major(source.shape), capacity=source.size)
+        if source.data and source not in self.buffers:
+            with self.builder.at(self._entry):  # so that the kernel has one copy of it
+                self.buffers[source] = self.builder(ops.table, value=source.data)
+        strides = ix.row_major(source.shape)
+        return View(self.buffers[source], source.shape, strides, capacity=source.size)
 
     def address(self, source: Source, index: Index) -> tuple[Value, Value]:
         """The index is clamped only if it could leave the buffer: such a value is never used."""

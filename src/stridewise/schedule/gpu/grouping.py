@@ -14,6 +14,7 @@ from stridewise.index import Expr, Index, Shape
 from stridewise.schedule.gpu.kernels import march_of
 from stridewise.schedule.gpu.march_tiles import planes
 from stridewise.schedule.gpu.points import (
+    MOST_ARRAYS,
     adds_atomically,
     is_near,
     lagging,
@@ -28,7 +29,6 @@ from stridewise.stages.terms import Access, Array, Reduction, Source
 from stridewise.target import Events
 
 MOST_OPERATIONS = 1200  # of one thread, for the sake of its registers
-MOST_ARRAYS = 128  # a launch has room for 512 pointers, and passes what it writes twice
 
 
 class OpenKernel:

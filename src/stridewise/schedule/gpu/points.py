@@ -23,6 +23,7 @@ from stridewise.stages.terms import Array, Reduction, Source, Term
 
 BLOCK = 128  # threads
 MOST_THREADS = 512  # of a block; with more, each would have too few registers
+MOST_ARRAYS = 128  # a launch has room for 512 pointers, and passes what it writes twice
 REGISTERS = 1 << 16  # of a multiprocessor
 VECTOR_BYTES = 16
 SECTOR = 32  # bytes; an access whose threads are this far apart fetches one for each

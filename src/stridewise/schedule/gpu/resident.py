@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from stridewise.index import Shape
 from stridewise.ir.ops import WARP
 from stridewise.schedule.gpu.independence import BatchAxis, batch_axes, extent_of
-from stridewise.schedule.gpu.points import MOST_THREADS, SHARED_BYTES, team_of
+from stridewise.schedule.gpu.points import MOST_ARRAYS, MOST_THREADS, SHARED_BYTES, team_of
 from stridewise.schedule.gpu.sequences import Action, LoopSequence, Repeat, selector_of, walk
 from stridewise.schedule.plan import Group, Loop, Nest
 from stridewise.stages import terms
@@ -115,6 +115,8 @@ class Residence:
             return "the elements of a team would not stop together"
         if any(map(self.is_replicated, outside)):
             return "teams would share an array that they change"
+        if sum(map(len, self.global_arrays())) > MOST_ARRAYS:
+            return f"it has more than {MOST_ARRAYS} arrays in global memory"
         return ""
 
     def sweeps(self, group: Group) -> Iterator[Sweep]:

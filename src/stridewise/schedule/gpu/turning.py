@@ -81,4 +81,6 @@ def _lies_along(term: Term, axis: int, last: int) -> bool:
 
 
 def turnings(group: Group) -> Iterator[Turning]:
-    return filter(None, (Turning.of(group, axis) for axis in range(len(group.extents) - 1)))
+    last, parts = len(group.extents) - 1, terms.walk(*(stage.body for stage in group.stages))
+    axes = (axis for axis in range(last) if any(_lies_along(term, axis, last) for term in parts))
+    return filter(None, (Turning.of(group, axis) for axis in axes))
