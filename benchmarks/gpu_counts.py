@@ -75,7 +75,16 @@ def count(name, arch):
         registers, chosen = max(registers, auto.registers), chosen + (auto != never)
         failed += bool(auto.spilled) or not (auto == never or pays(never, auto))
     traffic = bytes_moved(program.plan) / work.min_bytes
-    row(name, work.steps, launches(program.plan), f"{traffic:.2f}", registers, rooted, longer, chosen)
+    row(
+        name,
+        work.steps,
+        launches(program.plan),
+        f"{traffic:.2f}",
+        registers,
+        rooted,
+        longer,
+        chosen,
+    )
     return failed
 
 

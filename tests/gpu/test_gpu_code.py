@@ -63,9 +63,7 @@ def test_workloads_assemble_without_spills(name):
             assert nvidia.assemble(text, arch).spilled == 0
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in OURS if name != "particles"]
-)
+@pytest.mark.parametrize("name", [name for name in OURS if name != "particles"])
 def test_workloads_pass_over_memory_about_once_a_step(name):
     program, least = at_full_size(name)
     assert bytes_moved(program.plan) < 1.35 * least

@@ -111,6 +111,13 @@ def test_elements_that_meet_are_no_batch(step):
     assert 0 not in carry
 
 
+def test_part_of_an_axis_is_no_batch():
+    def fn(x):
+        return lax.fori_loop(0, 9, lambda t, x: lax.dynamic_update_slice(x, x[1:41, :1], (0, t)), x)
+
+    assert not Residence(loop_of(planned(fn, shaped(50, 50))), 1, 0).independent
+
+
 def test_a_large_loop_whose_elements_meet_is_launched_from_the_host():
     assert not loop_of(planned(diffused, shaped(1 << 22))).team
 

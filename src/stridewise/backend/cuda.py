@@ -10,7 +10,6 @@ from stridewise.backend.llvm.writer import (
     Emission,
     Function,
     Module,
-    memory_type,
     type_of,
 )
 from stridewise.ir import Op, OpKind, Tile, ops

@@ -22,7 +22,6 @@ from stridewise.ir.types import (
     I32,
     INDEX,
     PREDICATE,
-    Buffer,
     DType,
     Tile,
     Type,

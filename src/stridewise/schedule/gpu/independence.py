@@ -31,16 +31,20 @@ def batch_axes(groups: Iterable[Group], home: Callable[[Array], Array]) -> list[
     tied: dict[_Axis, list[_Axis]] = {}
     mixed: set[_Axis] = set()
 
-    def access(stage: Stage, source: Source, index: Index) -> None:
+    def access(stage: Stage, source: Source, index: Index) -> set[int]:
+        """Gives the stage's axes that it has tied."""
+        used = set()
         for axis, (x, extent) in enumerate(zip(index, source.shape, strict=True)):
             own = stage.position.index(x) if x in stage.position else None
             if own is None or extent == 1 or stage.spans[own] != range(extent):
                 mixed.add((source, axis))
                 continue
+            used.add(own)
             ours, theirs = (tied.setdefault(end, [end]) for end in ((stage, own), (source, axis)))
             if ours is not theirs:
                 theirs += ours
                 tied.update(dict.fromkeys(ours, theirs))
+        return used
 
     for group, stage in stages:
         mixed.update((stage, axis) for axis in range(len(group.extents), len(stage.spans)))
@@ -49,9 +53,8 @@ def batch_axes(groups: Iterable[Group], home: Callable[[Array], Array]) -> list[
             if source in written or isinstance(source, Stage):
                 access(stage, source, read.index)
         if stage.store:
-            access(stage, home(stage.store.array), stage.store.index)
-            merged = (k for k, x in enumerate(stage.position) if x not in stage.store.index)
-            mixed.update((stage, axis) for axis in merged)
+            kept = access(stage, home(stage.store.array), stage.store.index)
+            mixed.update((stage, axis) for axis in range(len(stage.spans)) if axis not in kept)
 
     found: list[BatchAxis] = []
     for members in {id(members): members for members in tied.values()}.values():
