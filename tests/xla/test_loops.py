@@ -1,5 +1,6 @@
 """Loops that XLA runs, because they hold work of its own, still swap their buffers."""
 
+import functools
 import re
 
 import jax
@@ -87,3 +88,25 @@ def test_two_trips_share_a_body_and_no_carry_is_copied(name, monkeypatch):
     hot = bodies[: 1 + (name == "uncounted")]
     assert sum(len(stencil.findall(body)) for body in hot) == 2
     assert not any(re.search(r"f32\[\d+,600\]\S* copy\(", body) for body in hot)
+
+
+@pytest.mark.parametrize(("first", "stop"), [(0, 23), (-7, 12), (3, 4), (2**30 - 9, 2**30 + 5)])
+def test_trips_between_callbacks_are_a_loop_of_ours(first, stop):
+    seen = []
+
+    def fn(u, first, stop):
+        def body(t, u):
+            log = functools.partial(jax.debug.callback, lambda *x: seen.append(x), t, u[5, 5])
+            lax.cond(t % 6 == 2, log, lambda: None)
+            return smooth(u) + t % 3
+
+        return lax.fori_loop(first, stop, body, u)
+
+    results = []
+    for jit in jax.jit, sw.jit:
+        results.append([jit(fn)(U, first, stop)])
+        jax.effects_barrier()
+        results[-1] += [np.array(sorted(seen), float)]
+        seen.clear()
+    assert_close(*results)
+    assert "loop" in sw.explain(fn, U, first, stop).details().partition("run as our code")[2]

@@ -11,7 +11,7 @@ The inner loop has no branch, so it can be blocked in time.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from stridewise import index as ix
@@ -41,7 +41,7 @@ MOST_OUTER_OPS = 64  # that are looked at for the integers that a loop captures
 
 
 @dataclass(frozen=True)
-class _Rhythm:
+class Rhythm:
     """Where the counter is not `phase` modulo `period`, each of these branches takes one arm."""
 
     period: int
@@ -49,10 +49,11 @@ class _Rhythm:
     arms: Mapping[Op, int]
 
 
-def _rhythm(body: Block, counter: Value, last: int) -> _Rhythm | None:
+def _rhythm(body: Block, counter: Value, last: int) -> Rhythm | None:
     branches = [op for op in body.ops if op.kind is ops.case]
     if not branches or not all(
-        op.pure and op.kind not in (ops.for_, ops.while_) for op in body.ops
+        op.kind is ops.case or (op.pure and op.kind not in (ops.for_, ops.while_))
+        for op in body.ops
     ):
         return None
     known = Block(ops=[*_makers(body.captures()), *body.ops])
@@ -61,11 +62,14 @@ def _rhythm(body: Block, counter: Value, last: int) -> _Rhythm | None:
     for branch in branches:
         if not (found := _usual_arm(recovery.expr(branch.operands[0]), recovery.expr(counter))):
             return None
-        arms[branch], period, phases = found
+        arm, period, phases = found
+        arms[branch] = arm if 0 <= arm < len(branch.regions) else len(branch.regions) - 1
+        if not all(op.pure for op in branch.regions[arms[branch]].ops):
+            return None
         exceptions += ((period, phase) for phase in phases)
     first = exceptions[0][1] if exceptions else 0
     period = math.gcd(*(n for period, phase in exceptions for n in (period, phase - first)))
-    return _Rhythm(period, first % period, arms) if period >= SHORTEST_PERIOD else None
+    return Rhythm(period, first % period, arms) if period >= SHORTEST_PERIOD else None
 
 
 def _makers(values: Sequence[Value]) -> list[Op]:
@@ -107,21 +111,18 @@ def _usual_arm(choice: ix.Expr, counter: ix.Expr) -> tuple[int, int, list[int]] 
     return usual.constant, period, [span.start for span in others]
 
 
-def _plain_trip(
-    b: Builder, body: Block, arguments: Sequence[Value], rhythm: _Rhythm
-) -> list[Value]:
+def _plain_trip(b: Builder, body: Block, arguments: Sequence[Value], rhythm: Rhythm) -> list[Value]:
     values = dict(zip(body.arguments, arguments, strict=True))
     for op in body.ops:
         if op in rhythm.arms:
-            number = rhythm.arms[op]
-            arm = op.regions[number if 0 <= number < len(op.regions) else -1]
+            arm = op.regions[rhythm.arms[op]]
             values.update(zip(op.results, b.inline(arm, [], values), strict=True))
         else:
             b.clone(op, values)
     return [values.get(result, result) for result in body.results]
 
 
-def _changed(body: Block, rhythm: _Rhythm) -> list[int]:
+def _changed(body: Block, rhythm: Rhythm) -> list[int]:
     """The carries that a plain trip changes."""
     b = Builder(argument.type for argument in body.arguments)
     results = _plain_trip(b, body, b.block.arguments, rhythm)
@@ -130,7 +131,7 @@ def _changed(body: Block, rhythm: _Rhythm) -> list[int]:
 
 
 def _plain_loop(
-    b: Builder, loop: Op, rhythm: _Rhythm, carries: Sequence[Value], first: Value, count: Formula
+    b: Builder, loop: Op, rhythm: Rhythm, carries: Sequence[Value], first: Value, count: Formula
 ) -> list[Value]:
     """The carries after so many plain trips. The loop's counter starts at `first`."""
     body = loop.regions[-1]
@@ -150,7 +151,7 @@ def _with(values: Sequence[Value], places: Sequence[int], new: Sequence[Value]) 
     return [*(dict(enumerate(values)) | dict(zip(places, new, strict=True))).values()]
 
 
-def _is_worth_blocking(loop: Op, rhythm: _Rhythm) -> bool:
+def _is_worth_blocking(loop: Op, rhythm: Rhythm) -> bool:
     return (
         sum(loop.results[k].tile.nbytes for k in _changed(loop.regions[-1], rhythm)) >= LEAST_STATE
     )
@@ -183,15 +184,28 @@ def split_counted_loop(b: Builder, loop: Op) -> Sequence[Value] | None:
     return b.emit(ops.for_, start, laps.value, *initials, step=1, regions=[lap])
 
 
+def rhythms(loop: Op) -> Iterator[tuple[int, Rhythm]]:
+    """The carries of a `while` that count trips, each with a rhythm that is worth splitting by."""
+    body = loop.regions[1]
+    for k, gain in steps(loop).items():
+        if gain == 1 and not body.arguments[k].shape and body.arguments[k].dtype.itemsize >= 4:
+            rhythm = _rhythm(body, body.arguments[k], LAST_COUNT)
+            if rhythm and _is_worth_blocking(loop, rhythm):
+                yield k, rhythm
+
+
+def trips_between(now: Formula, rhythm: Rhythm) -> Formula:
+    """The plain trips from this count on. There are none where the rhythm is not known to hold."""
+    period = rhythm.period
+    count = period - 1 - now.apply(ops.remainder, now + (period - 1 - rhythm.phase), period)
+    return count.where((now < 0) | (now > LAST_COUNT - period), 0)
+
+
 @PERIODIC_BRANCHES.on(ops.while_)
 def split_open_loop(b: Builder, loop: Op) -> Sequence[Value] | None:
     """A test for convergence that plain trips cannot change need not be made between them."""
     test, body = loop.regions
-    for k in (k for k, gain in steps(loop).items() if gain == 1 and not body.arguments[k].shape):
-        is_wide = body.arguments[k].dtype.itemsize >= 4
-        rhythm = _rhythm(body, body.arguments[k], LAST_COUNT) if is_wide else None
-        if not rhythm or not _is_worth_blocking(loop, rhythm):
-            continue
+    for k, rhythm in rhythms(loop):
         changed = [test.arguments[j] for j in _changed(body, rhythm)]
         if (limits := _limits(test, test.arguments[k], changed)) is not None:
             break
@@ -202,11 +216,11 @@ def split_open_loop(b: Builder, loop: Op) -> Sequence[Value] | None:
     with b.region(argument.type for argument in body.arguments) as lap:
         carries, values = b.inline(body, lap.arguments), dict[Value, Value]()
         (goes_on,) = b.inline(test, carries, values)
-        now, period = Formula(b, b.convert(carries[k], I64)), rhythm.period
-        count = period - 1 - now.apply(ops.remainder, now + (period - 1 - rhythm.phase), period)
+        now = Formula(b, b.convert(carries[k], I64))
+        count = trips_between(now, rhythm)
         for limit in (Formula(b, b.convert(values.get(x, x), I64)) for x in limits):
             count = count.apply(ops.minimum, count, limit - now)
-        count = count.where(~Formula(b, goes_on) | (now < 0) | (now > LAST_COUNT - period), 0)
+        count = count.apply(ops.maximum, count, 0).where(~Formula(b, goes_on), 0)
         lap.results = _plain_loop(b, loop, rhythm, carries, carries[k], count)
         lap.results[k] = (now + count).to(carries[k].dtype).value
     return b.emit(ops.while_, *loop.operands, regions=[new_test, lap])

@@ -120,16 +120,16 @@ def constant_trips(loop: Op) -> int | None:
 def _double_constant(loop: Any, trips: int) -> None:
     """An odd trip goes before the loop."""
     if trips % 2:
-        _set_operands(loop, _inline(loop, BODY, list(loop.operands), loop))
-    _add_trip(loop, _terminator(loop, BODY))
+        set_operands(loop, _inline(loop, BODY, list(loop.operands), loop))
+    _add_trip(loop, terminator(loop, BODY))
 
 
 def _double_counted(loop: Any, found: Counter, dtype: DType) -> None:
     """A copy of the loop goes first, and makes pairs of trips. That leaves one trip at most."""
     pairs = loop.clone(ip=ir.InsertionPoint(loop)).operation
-    _set_operands(loop, list(pairs.results))
-    _add_trip(pairs, _terminator(pairs, BODY))
-    end, carries = _terminator(pairs, TEST), list(pairs.regions[TEST].blocks[0].arguments)
+    set_operands(loop, list(pairs.results))
+    _add_trip(pairs, terminator(pairs, BODY))
+    end, carries = terminator(pairs, TEST), list(pairs.regions[TEST].blocks[0].arguments)
     b = Builder([Tile((), dtype)])
     step = b.constant(np.array(found.step).astype(dtype), dtype)
     advance = b.finish([b(ops.add, *b.block.arguments, step)])
@@ -137,12 +137,12 @@ def _double_counted(loop: Any, found: Counter, dtype: DType) -> None:
         handles = {advance.arguments[0]: carries[found.carry]}
         (carries[found.carry],) = stablehlo.write(advance, handles)
         both = [*end.operands, *_inline(loop, TEST, carries, end)]
-        _set_operands(end, ir.Operation.create("stablehlo.and", [both[0].type], both).results)
+        set_operands(end, ir.Operation.create("stablehlo.and", [both[0].type], both).results)
 
 
 def _double_tested(loop: Any) -> None:
     """The second trip is in a branch. If that is not taken, the same test then ends the loop."""
-    end = _terminator(loop, BODY)
+    end = terminator(loop, BODY)
     halfway, single = list(end.operands), loop.clone(ip=ir.InsertionPoint(loop)).operation
     goes_on, types = _inline(single, TEST, halfway, end), [value.type for value in halfway]
     choice = ir.Operation.create(
@@ -152,14 +152,14 @@ def _double_tested(loop: Any) -> None:
         ir.Operation.create("stablehlo.return", [], halfway, ip=ir.InsertionPoint(arm))
         for arm in (region.blocks.append() for region in choice.regions)
     )
-    _set_operands(end, list(choice.results))
+    set_operands(end, list(choice.results))
     _add_trip(single, taken)
     single.erase()
 
 
 def _add_trip(loop: Any, end: Any) -> None:
     """Pass what a terminator yields through one more trip of a loop."""
-    _set_operands(end, _inline(loop, BODY, list(end.operands), end))
+    set_operands(end, _inline(loop, BODY, list(end.operands), end))
 
 
 def _inline(loop: Any, region: int, arguments: Sequence[Any], before: Any) -> list[Any]:
@@ -176,11 +176,11 @@ def _inline(loop: Any, region: int, arguments: Sequence[Any], before: Any) -> li
     return results
 
 
-def _terminator(loop: Any, region: int) -> Any:
+def terminator(loop: Any, region: int) -> Any:
     operations = loop.regions[region].blocks[0].operations
     return operations[len(operations) - 1].operation
 
 
-def _set_operands(op: Any, values: Sequence[Any]) -> None:
+def set_operands(op: Any, values: Sequence[Any]) -> None:
     for k, value in enumerate(values):
         op.operands[k] = value

@@ -21,6 +21,7 @@ from stridewise.pipeline.options import Options
 from stridewise.pipeline.regions import Candidate
 from stridewise.stages.blocks import Aliases
 from stridewise.xla import cpu_calls, gpu_launches
+from stridewise.xla.logging_loops import split_logging_loops
 from stridewise.xla.loops import Swaps
 
 
@@ -38,6 +39,8 @@ def partition(
     frontend.inline_all(function, callees, file)
     frontend.forward_invariants(function)
     program = frontend.read(function, callees, file)
+    if local and split_logging_loops(program.function):
+        program = frontend.read(function, callees, file)
     return program, Partition(
         program.function,
         lambda op: op.origin.outermost,
