@@ -22,10 +22,10 @@ class Events(NamedTuple):
     own_byte: float = 0  # moved to or from the core's own (second-level) cache
     spilled_byte: float = 0  # of rings and reread rows that have not stayed in that cache
     stalled_byte: float = 0  # of main memory, fetched while no arithmetic can hide it
-    crowded_byte: float = 0  # of main memory, in a loop with more streams than prefetchers follow
     # Traffic that goes on beside that work.
     shared_byte: float = 0  # moved to or from the shared cache
     memory_byte: float = 0  # moved to or from main memory
+    crowded_byte: float = 0  # of those, in a loop with too many streams for prefetchers, or too few
     jump: float = 0  # a miss that no prefetcher foresees: the start of a run, or a random access
     # Overheads.
     call: float = 0  # entering a fusion group; on a GPU, launching its kernel
@@ -60,12 +60,12 @@ CPU_RATES = Events(
     own_byte=0.0025,
     spilled_byte=0.008,
     stalled_byte=0.035,
-    crowded_byte=0.039,
-    shared_byte=0.03,
+    shared_byte=0.02,
     memory_byte=0.066,
+    crowded_byte=0.039,
     jump=3.6,
     call=9.0,
-    fork=900.0,
+    fork=1500.0,
     wake=4000.0,
 )
 # Nanoseconds, on two threads.
@@ -122,6 +122,8 @@ class Target:
     reduction_block: int = 4096
     # Sequential streams of one loop that a core's hardware prefetchers follow.
     prefetched_streams: int = 12
+    # Streams that a core has to read at once to get all of the memory's speed.
+    busy_streams: int = 4
     # Nests in one group. They share a function, and LLVM's time grows with the square of its size.
     most_nests: int = 48
     # Time steps in one pass over memory. Beyond this, the next step would save under a tenth.

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from planning import SERVER, plan_for, planned, shaped
-from support import read, stablehlo
+from planning import SERVER, plan_for, planned, run, shaped
+from support import noise, read, stablehlo
 
 from stridewise.errors import InputError
 from stridewise.ir import ops
@@ -28,10 +28,6 @@ def jamming(count, axis, **more):
             return seconds
 
     return Jamming
-
-
-def noise(*shape):
-    return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
 
 
 def periodic(x):
@@ -82,3 +78,21 @@ def test_a_jam_along_the_row_is_refused():
     schedule = schedule_of(plan, lambda x: dataclasses.replace(x.schedule, jam=2, jam_axis=1))
     with pytest.raises(InputError, match="along one of its axes but the last"):
         plan_for(jnp.tanh, shaped(30, 60), schedule=schedule)
+
+
+@pytest.mark.parametrize("reduce", [jnp.sum, jnp.argmax])
+def test_rows_that_share_a_loop_are_reduced_to_the_same_bits(reduce):
+    def fn(x):
+        return reduce(x * x[0], 1)
+
+    x, target = noise(45, 203), dataclasses.replace(SERVER, threads=1)
+    assert any(map(jammed_nests, planned(fn, x, target=target, schedule=jamming(4, 0)).groups()))
+    together, alone = (run(fn, [x], target, jamming(count, 0)) for count in (4, 1))
+    np.testing.assert_array_equal(together, alone)
+
+
+def test_a_large_matrix_is_read_in_several_streams_and_no_more_than_are_followed():
+    matrix, vector = shaped(8000, 8000), shaped(8000)
+    assert next(plan_for(jnp.matmul, matrix, vector).groups()).schedule.jam == SERVER.busy_streams
+    layout = plan_for(jnp.matmul, vector, matrix).block.source.graph.layout
+    assert layout.reduced_rows <= SERVER.prefetched_streams

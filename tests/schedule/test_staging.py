@@ -1,17 +1,13 @@
 """What is computed where it is read, and what is kept."""
 
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import lax
 from planning import loop_of, plan_for, planned, shaped
+from support import noise
 
 from stridewise.ir import ops
 from stridewise.stages import terms
-
-
-def noise(*shape):
-    return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
 
 
 def test_a_loop_computes_an_outer_product_and_does_not_load_it():
@@ -65,3 +61,13 @@ def test_a_loop_does_not_repeat_what_is_costly_and_the_same_at_every_trip():
         term.detail is ops.exponential or isinstance(term, terms.Reduction)
         for term in terms.walk(*bodies)
     )
+
+
+def test_the_parts_of_one_colour_share_a_stage():
+    def fn(u):
+        for i, j in (1, 1), (2, 2), (1, 2), (2, 1):
+            near = u[i - 1 : -2 : 2, j:-1:2] + u[i:-1:2, j + 1 :: 2]
+            u = u.at[i:-1:2, j:-1:2].set(near / 2)
+        return u
+
+    assert sum(len(group.stages) for group in planned(fn, noise(20, 40)).groups()) == 2

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -293,33 +294,48 @@ class Lanes:
         )[reduction.which]
 
     def _reduce_row(self, reduction: Reduction) -> Value:
-        """The lanes take successive elements, and are combined at the end."""
-        b, count = self.builder, self.at_lane(reduction.count)
-        here = terms.substitution({self.name: self.first})
-        roots = [here(element) for element in reduction.elements]
-        width = lane_count(roots, self.vector_bytes)
-        width *= (
-            ACCUMULATORS
-            if terms.operations(*roots) < 16 and count.lo >= 4 * ACCUMULATORS * width
-            else 1
-        )
+        return self._reduce_rows([reduction])[0]
+
+    def _row_loop(self, reduction: Reduction) -> tuple[Expr, int, Expr, Expr]:
+        """The elements of a row, the lanes that take them, and where its loop starts and stops."""
+        count, elements = self.at_lane(reduction.count), reduction.elements
+        width = lane_count(elements, self.vector_bytes)
+        if terms.operations(*elements) < 16 and count.lo >= 4 * ACCUMULATORS * width:
+            width *= ACCUMULATORS
         width = min(width, 1 << count.lo.bit_length() - 1)
+        return count, width, *self._unmasked(reduction, ix.const(width), count - width + 1)
+
+    def share_loops(self, roots: Sequence[Term], most: int) -> None:
+        """Reduce up to so many rows in one loop, each in the order that it would have alone."""
+        alike: dict[Hashable, list[Reduction]] = defaultdict(list)
+        for term in terms.walk(*roots):
+            if isinstance(term, Reduction) and term.along_row:
+                alike[term.combined, *self._row_loop(term)].append(term)
+        for rows in alike.values():
+            for part in (rows[k : k + most] for k in range(0, len(rows), most)):
+                self.assume(dict(zip(part, self._reduce_rows(part), strict=True)))
+
+    def _reduce_rows(self, reductions: Sequence[Reduction]) -> list[Value]:
+        """The lanes take successive elements, and are combined at the end."""
+        b, model = self.builder, reductions[0]
+        (count, width, start, stop), each = self._row_loop(model), len(model.elements)
+        here = terms.substitution({self.name: self.first})
+        roots = [here(element) for reduction in reductions for element in reduction.elements]
 
         def elements(first: Expr) -> list[Value]:
-            return [
-                *map(
-                    Lanes(self.frame, REDUCTION_VARIABLE, first, width, self.vector_bytes).vector,
-                    roots,
-                )
-            ]
+            lanes = Lanes(self.frame, REDUCTION_VARIABLE, first, width, self.vector_bytes)
+            return [*map(lanes.vector, roots)]
+
+        def combined(totals: Sequence[Value], new: Sequence[Value]) -> list[Value]:
+            parts = (slice(k, k + each) for k in range(0, len(roots), each))
+            return [x for part in parts for x in self._combined(model, totals[part], new[part])]
 
         totals = elements(ix.ZERO)
         with b.region([INDEX, *(total.type for total in totals)]) as body:
             first = self.frame.bind(
                 body.arguments[0], min(width, count.hi - width), count.hi - width
             )
-            body.results = self._combined(reduction, body.arguments[1:], elements(first))
-        start, stop = self._unmasked(reduction, ix.const(width), count - width + 1)
+            body.results = combined(body.arguments[1:], elements(first))
         ends = map(self.frame.scalars.integer, (ix.floordiv(start, width) * width, stop))
         totals = list(b.emit(ops.for_, *ends, *totals, step=width, regions=[body]))
         if (left := ix.mod(count, width)) is not ix.ZERO:
@@ -328,9 +344,7 @@ class Lanes:
             new = tail._condition(
                 ix.nonnegative(ix.variable(REDUCTION_VARIABLE, 0, width - 1) + left - width)
             )
-            pairs = zip(
-                self._combined(reduction, totals, elements(count - width)), totals, strict=True
-            )
+            pairs = zip(combined(totals, elements(count - width)), totals, strict=True)
             totals = [b(ops.select, b.splat(new, (width,)), *pair) for pair in pairs]
         while width > 1:
             width //= 2
@@ -338,5 +352,5 @@ class Lanes:
                 [patterns.lanes_of(b, total, range(start, start + width)) for total in totals]
                 for start in (0, width)
             )
-            totals = self._combined(reduction, *halves)
-        return totals[reduction.which]
+            totals = combined(*halves)
+        return [totals[k * each + x.which] for k, x in enumerate(reductions)]

@@ -33,6 +33,7 @@ UNKNOWN_TRIPS = 100  # taken for a loop whose count is known only at run time
 UNKNOWN_TRIPS_OF_A_TILE = 50  # of a vmapped `while`: it waits only for its own slowest element
 LATENESS = 0.5  # of a tile's time, by which the last thread is expected to lag the others
 OVERSHOOT = 3 * ops.CACHE_LINE  # bytes fetched in vain at the ends of a run of memory
+CUT_ROW = 6  # times the cost of a whole row, for one whose halo makes its length vary
 LOOP_SIZE = 20  # operations that a loop over a row takes, besides its body
 TRAFFIC = Events._fields.index("shared_byte")
 OVERHEAD = Events._fields.index("call")
@@ -293,7 +294,7 @@ class Estimator:
 
         accesses = load.events["access"] * redone
         if counts[-1] > 1:  # then the ends of a row are tested, and results go by way of rings
-            rows *= 2
+            rows *= CUT_ROW if any(load.halo) else 2
             accesses += 2 * self.bypassable / target.vector_bytes * bool(group.rings)
         row_bytes = tile[-1] * self.itemsize
         is_long = counts[-1] == 1 or row_bytes >= SHORTEST_LONE_ROW
@@ -308,6 +309,8 @@ class Estimator:
         elif load.nests > 1 or bypasses:
             stalled = memory
         excess = max(0.0, 1 - target.prefetched_streams / max(load.most_streams, 1))
+        if load.only_reduces:
+            excess = max(excess, 1 - max(load.most_streams, 1) / target.busy_streams)
 
         # The share of all this that the last thread does.
         tasks = -(-tiles // schedule.grain) if schedule.grain else 1
@@ -324,9 +327,9 @@ class Estimator:
             share * own,
             share * spilled,
             share * stalled,
-            share * excess * (memory + shared / 2),
             share * shared,
             share * memory,
+            share * excess * (memory + shared / 2),
             share * (self.jumps + breaks),
             math.prod(group.extents) > LARGEST_LOCAL // 4,
             is_forked,

@@ -1,7 +1,8 @@
 """Unroll-and-jam: a nest makes several rows in one loop.
 
 Rows of a stencil then share their neighbours in registers. Rows that cut across an array read
-whole cache lines between them, which are transposed in registers.
+whole cache lines between them, which are transposed in registers. Rows that are reduced
+become several streams of memory, where one alone would not keep it busy.
 """
 
 from __future__ import annotations
@@ -30,8 +31,13 @@ def jammed_nests(group: Group) -> set[Nest]:
         for nest in (group.nests if schedule.jam > 1 and schedule.specialize else ())
         if len(nest.spans[schedule.jam_axis]) >= schedule.jam
         and group.is_covered_by(nest)
-        and all(_is_pointwise(x) and x not in group.per_row for x in nest.stages)
+        and (reduces_rows(nest) or nest.stages[0] not in group.per_row)
+        and (reduces_rows(nest) or all(map(_is_pointwise, nest.stages)))
     }
+
+
+def reduces_rows(nest: Nest) -> bool:
+    return any(stage.reduces_row for stage in nest.stages)
 
 
 def _is_pointwise(stage: Stage) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from stridewise import index as ix
@@ -55,6 +55,7 @@ class Load:
     transposed: float = 0
     across: int | None = None
     most_streams: int = 0  # in any one nest
+    only_reduces: bool = False  # then it stores next to nothing, and has few streams
     nests: int = 0  # that cover most of the group's domain
 
 
@@ -70,7 +71,7 @@ def load_of(
     total, jammed = 0.0, jamming.jammed_nests(group)
     for nest in group.nests:
         weight = sum(
-            _count_nest(load, group, x, [*map(work_of, x.stages)], target, is_jammed=x in jammed)
+            _count_nest(load, group, x, [*map(work_of, x.stages)], target, is_jammed=nest in jammed)
             for x in _loops_of(nest, group)
         )
         load.nests += group.is_covered_by(nest)
@@ -78,6 +79,7 @@ def load_of(
         for axis, halo in enumerate(nest.halo):
             load.halo[axis] += weight * halo.width
     load.halo = [halo / total for halo in load.halo]
+    load.only_reduces = group.per_row.issuperset(group.stages)
     _count_memory(load, group, work_of)
     for stage in spilled:
         row = stage.shape[-1] * stage.dtype.itemsize if stage.shape else 0
@@ -102,7 +104,8 @@ def _count_nest(
     lanes = 1 if any(work.is_scalar for work in works) else lanes
     has_edges = any(work.has_edges for work in works)
     vectors = -(-first.length // lanes) + (has_edges and first.length > 2 * lanes)
-    streams, strided = set(), Counter[tuple[Source, int]]()
+    streams: dict[Hashable, int] = {}
+    strided, jam = Counter[tuple[Source, int]](), group.schedule.jam if is_jammed else 1
     ring_rows: dict[Source, set[int]] = defaultdict(set)
     gathered: set[object] = set()
     for stage, work in zip(nest.stages, works, strict=True):
@@ -125,14 +128,15 @@ def _count_nest(
             elif source in group.rings:
                 ring_rows[source].add(_distances(touch, 1)[0])
             else:
-                streams.add((source, touch.symbolic, touch.offset // max(LINE, work.length * step)))
+                rows = touch.offset // max(LINE, work.length * step)
+                streams[source, touch.symbolic, rows] = _streams_of(touch, work, jam, target)
                 strided[source, step] += touch.is_store and step > 1
     # Strided stores go out as whole vectors only if together they fill each other's gaps.
     apart = sum(count for (_, step), count in strided.items() if count < step)
     events["lane"] += first.rows * vectors * lanes * apart
     stride = group.stride if is_jammed else 1
     load.reread += sum(x.nbytes * jamming.planes_read(at, stride) for x, at in ring_rows.items())
-    if is_jammed:
+    if is_jammed and lanes > 1:
         for name, change in jamming.changes(group, works, lanes, target.registers).items():
             events[name] += round(first.rows * vectors * change)
     if lanes == 1:
@@ -144,10 +148,21 @@ def _count_nest(
     if is_jammed:  # the rows share their loop, but each has its addresses
         events["row"] = (events["row"] + events["row"] // group.schedule.jam) // 2
     load.events.update(events)
-    taps = first.visited.get(REDUCTION_VARIABLE, 1) if first.row != REDUCTION_VARIABLE else 1
-    is_apart = first.length * first.itemsize >= PAGE  # or else its rows are one stream
-    load.most_streams = max(load.most_streams, len(streams) * (taps if is_apart else 1))
+    load.most_streams = max(load.most_streams, sum(streams.values()))
     return max(events.total(), 1)
+
+
+def _streams_of(touch: Touch, work: Work, jam: int, target: Target) -> int:
+    """A reduction reads several rows side by side. Those in one page are one stream all the same."""
+    if REDUCTION_VARIABLE not in touch.steps:
+        return 1
+    if touch.source.nbytes <= target.cache:
+        return 0
+    if work.row == REDUCTION_VARIABLE:
+        rows, pitch = jam, touch.steps.get(ix.axis_name(0), 0)
+    else:
+        rows, pitch = work.visited[REDUCTION_VARIABLE], touch.steps[REDUCTION_VARIABLE]
+    return rows if abs(pitch) * touch.source.dtype.itemsize >= PAGE else 1
 
 
 def _is_further_field(nest: Nest, stage: Stage) -> bool:

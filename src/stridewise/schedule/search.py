@@ -63,7 +63,7 @@ class Search:
         plan = self._block(self.stager.top(aliases))
         self.budget.spend_on_code(plan, self.model)
         if not self.target.gpu:
-            self.jam_stencils(plan)
+            self.jam_fronts(plan)
         self.seconds = self.model.seconds(plan)
         if self.reference != self.target:
             self.model.target = self.target
@@ -239,8 +239,8 @@ class Search:
         group.schedule = before
         return best
 
-    def jam_stencils(self, function: Plan) -> None:
-        """Two rows at once gain a little for much more code, so they get what budget is left."""
+    def jam_fronts(self, function: Plan) -> None:
+        """A few rows at once gain a little for much more code, so they get what budget is left."""
         found = [
             (times * self.model.group_seconds(step, around), step, around)
             for times, plan in self.model.frequencies(function)
@@ -252,7 +252,8 @@ class Search:
         for seconds, group, around in sorted(found, key=lambda each: -each[0]):
             if seconds > (1 - WORTHWHILE) * total:
                 code = code_seconds([group], self.model)
-                self._jam(group, around, 0, 2, self.model.group_seconds(group, around))
+                count = self.target.busy_streams if self.model.load(group).only_reduces else 2
+                self._jam(group, around, 0, count, self.model.group_seconds(group, around))
                 self.budget.spent += code_seconds([group], self.model) - code
 
     def tile(self, group: Group, around: Surroundings) -> float:
@@ -297,21 +298,26 @@ class Search:
         """Planning a depth is slow, so a bound on its time says which are worth it."""
         if not (depths := self.depths(loop, single)):
             return [single]
-        trips = loop.count if isinstance(loop.count, int) else UNKNOWN_TRIPS
+        trips = self.stager.most_trips(loop.control)
+        trips = trips if isinstance(loop.count, int) else min(trips, UNKNOWN_TRIPS)
         times = [time_of(events, self.target.rates) for _, events in self.model.events(single.body)]
         core, traffic, overhead = map(sum, zip(*times, strict=True)) if times else (0, 0, 0)
         one = sum(time.seconds for time in times)
 
         def bound(depth: int) -> float:
             """If all steps fuse, and each adds a little for its halo and its rings."""
-            each = math.hypot(depth * core * (1 + 0.03 * depth), traffic) + overhead
+            work = math.hypot(depth * core * (1 + 0.03 * depth), traffic)
+            each = overhead + work
+            if not any(group.schedule.grain for group in single.body.groups()):
+                each = min(each, work / self.reference.threads + self.target.rates.fork)
             return trips // depth * each * 1e-9 + trips % depth * one
 
         best, lowest = [single], trips * one
-        while depths and bound(depth := min(depths, key=bound)) < WORTHWHILE**2 * lowest:
+        while depths and bound(depth := min(depths, key=bound)) < WORTHWHILE * lowest:
             if blocks := self.with_depth(loop, single, depth):
                 seconds = trips // depth * self.model.seconds(blocks[0].body) + trips % depth * one
-                if seconds < WORTHWHILE * lowest:
+                # Each depth that is tried has less code than the one before.
+                if seconds < min(WORTHWHILE * trips * one, lowest / WORTHWHILE):
                     best, lowest = blocks, seconds
             depths = [d for d in depths if d <= (depth + 1) // 2 and self.budget.allows()]
         return best
@@ -345,7 +351,7 @@ def _other_layouts(draft: Plan, layout: Layout, target: Target) -> Iterator[Layo
     reductions = (s for s in draft.block.nodes if isinstance(s, Stage) and s.is_reduction)
     far = (s for s in reductions if s.visits * s.dtype.itemsize > target.shared_cache)
     if not target.gpu and not all(stage.reduces_row for stage in far):
-        yield dataclasses.replace(layout, reduced_rows=target.prefetched_streams)
+        yield dataclasses.replace(layout, reduced_rows=target.prefetched_streams - 1)
 
 
 def plan_block(function: Block, target: Target) -> Plan:

@@ -29,6 +29,7 @@ class Row:
     in_vectors: bool = True
     is_scatter: bool = False  # whether data decides where each of its elements goes
     is_interleaved: bool = False  # whether its updates are taken from several parts in turn
+    jam: int = 1  # rows that have been joined into this one
     in_turn: bool = False  # whether no store can change what a later one reads
     streams: Expr = ix.FALSE  # whether its one store should bypass the cache where it can
     down: str = ""  # the variable that leads to the next row, if rows come from main memory
@@ -38,7 +39,7 @@ class Row:
         """Rows of one nest, to be made in one loop."""
         stores = [*itertools.chain(*zip(*(row.stores for row in rows), strict=True))]
         prefetches = [hint for row in rows for hint in row.prefetches]
-        return dataclasses.replace(rows[0], stores=stores, prefetches=prefetches)
+        return dataclasses.replace(rows[0], stores=stores, prefetches=prefetches, jam=len(rows))
 
     @property
     def roots(self) -> list[Term]:

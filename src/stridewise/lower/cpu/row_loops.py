@@ -207,6 +207,8 @@ class RowEmitter:
             self._prefetch(row, lanes)
             if width > 1:
                 prefetch_gathers(row, lanes, self.target)
+            if row.jam > 1:
+                lanes.share_loops(row.roots, row.jam)
             lanes.store(row.stores, in_turn=row.in_turn)
 
     def _prefetch(self, row: Row, lanes: Lanes) -> None:
