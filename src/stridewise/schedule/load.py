@@ -153,7 +153,7 @@ def _count_nest(
 
 
 def _streams_of(touch: Touch, work: Work, jam: int, target: Target) -> int:
-    """A reduction reads several rows side by side. Those in one page are one stream all the same."""
+    """A reduction reads several rows side by side. Those in one page are one stream."""
     if REDUCTION_VARIABLE not in touch.steps:
         return 1
     if touch.source.nbytes <= target.cache:
