@@ -5,10 +5,11 @@ import numpy as np
 from fuzz.guards import GuardedKernel
 from support import assert_close, interpret_nests, read, stablehlo, verified
 
-from stridewise.ir import interpret
+from stridewise.ir import interpret, ops
 from stridewise.pipeline import cpu
 from stridewise.schedule.plan import Loop
 from stridewise.schedule.search import Search
+from stridewise.stages.layout import Layout, Sharing
 from stridewise.target import CPU_RATES, Target
 
 # A machine on which a few hundred elements overflow the caches, and are worth several threads.
@@ -28,6 +29,18 @@ def with_layout(layout):
             return self.drafts(self.stager.graph(site, layout))
 
     return Fixed
+
+
+def shared_by(unroll=4, **parts):
+    """Every scatter that may be is shared by so many `copies`, `runs` or `ranges`."""
+
+    class Shared(Search):
+        def layouts(self, site):
+            found = (op for op in site.block.ops if op.kind is ops.scatter and parts)
+            scatters = (Sharing(op.operands[2].shape[0], op.result.shape, **parts) for op in found)
+            return self.drafts(self.stager.graph(site, Layout(unroll, scatters=(*scatters,))))
+
+    return Shared
 
 
 def run(fn, args, target, schedule=Search):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import sparse
-from planning import SERVER, TINY, plan_for, planned, run, shaped, with_layout
+from planning import SERVER, TINY, plan_for, planned, run, shaped, shared_by, with_layout
 from support import assert_close, noise, read, stablehlo
 
 from stridewise.ir import ops
@@ -32,13 +32,13 @@ def springs(x, i, j):
     return jnp.zeros_like(x).at[i].add(pull).at[j].add(-pull)
 
 
-@pytest.mark.parametrize(("fields", "shortest_run"), [(2, 128), (3, 128), (3, 0), (7, 128)])
-def test_records_are_gathered_and_scattered_whatever_their_indices(fields, shortest_run):
+@pytest.mark.parametrize(("fields", "copies"), [(2, 4), (3, 4), (3, 0), (7, 4)])
+def test_records_are_gathered_and_scattered_whatever_their_indices(fields, copies):
     i = integers(-50, 50, 777)  # some wrap round, and some are outside the array
     args = noise(37, fields), np.sort(i), i
-    schedule = with_layout(Layout(8, shortest_run=shortest_run))
+    schedule = shared_by(8, copies=copies) if copies else shared_by(8)
     assert updates_in(plan_for(springs, *args, schedule=schedule)) == 2 * [
-        fields + (fields == 3 and shortest_run > 0)
+        fields + (fields == 3 and copies > 0)
     ]
     assert_close(run(springs, args, SERVER, schedule), [jax.jit(springs)(*args)], 1e-4)
 
@@ -58,7 +58,7 @@ def test_corners_of_a_triangle_may_be_the_same_vertex():
         return x.at[corners].add(x[corners].sum(1, keepdims=True))
 
     args = noise(5, 3), integers(0, 6, 300, 3)
-    schedule = with_layout(Layout(4, shortest_run=128))
+    schedule = shared_by(copies=4)
     assert updates_in(plan_for(fn, *args, schedule=schedule)) == [4, 4, 4]
     assert_close(run(fn, args, SERVER, schedule), [jax.jit(fn)(*args)], 1e-4)
 
@@ -99,7 +99,7 @@ def test_no_tile_reorders_the_updates_of_one_element():
 def test_looking_ahead_in_a_list_reads_nothing_past_its_end(fn):
     args, schedule = (
         (noise(900, 3), integers(0, 900, 1001)),
-        with_layout(Layout(4, shortest_run=128)),
+        shared_by(copies=4),
     )
     planned(fn, *args, schedule=schedule)
     nests = cpu.nests(read(stablehlo(fn, *args)), TINY, schedule=schedule)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from planning import TINY, loop_of, planned, run, with_layout
+from planning import TINY, loop_of, planned, run, shared_by, with_layout
 from support import noise, read, stablehlo
 
 from stridewise.ir import ops
@@ -146,16 +146,16 @@ def test_sums_have_the_same_bits_at_any_thread_count(shape):
     results = []
     for threads in 1, 2, 5:
         target = dataclasses.replace(TINY, threads=threads)
-        for schedule in Search, with_layout(Layout(4, shortest_run=64)):
+        for schedule in Search, shared_by(copies=4):
             results.append([x.tobytes() for x in run(fn, args, target, schedule)])
     assert results[:2] == results[2:4] == results[4:]
     stores = [
         s.store
-        for group in planned(fn, *args, schedule=with_layout(Layout(4, shortest_run=64))).groups()
+        for group in planned(fn, *args, schedule=shared_by(copies=4)).groups()
         for s in group.stages
         if s.store
     ]
-    assert sum(bool(store.run) for store in stores) == 2
+    assert sum(bool(store.parts) for store in stores) == 2
 
 
 @pytest.mark.parametrize(("length", "spare"), [(3, 0), (9, 4), (20, 13)])

@@ -4,11 +4,12 @@ import dataclasses
 import math
 import random
 
+from stridewise.ir import ops
 from stridewise.schedule.fusion import OpenGroup
 from stridewise.schedule.plan import Loop
 from stridewise.schedule.search import Search
 from stridewise.schedule.tiling import Tilings
-from stridewise.stages.layout import Layout, Storage
+from stridewise.stages.layout import Layout, Sharing, Storage
 
 
 def random_search(seed):
@@ -30,12 +31,21 @@ def random_search(seed):
                 merge=pick([1, 1, 1, 8, 40]),
                 reduced_rows=pick([2, 5, 32]),
                 in_place=pick([False, True]),
-                shortest_run=pick([0, 2, 8, 32]),
+                scatters=self.scatters(site),
             )
             for each in layout, dataclasses.replace(layout, unroll=1):
                 if drafts := [*self.drafts(self.stager.graph(site, each))]:
                     return drafts
             raise AssertionError("with no axis unrolled, no block has too much code")
+
+        def scatters(self, site):
+            methods = ["copies"] if self.target.gpu else ["copies", "runs", "ranges"]
+            found = (op for op in site.block.ops if op.kind is ops.scatter and op.operands[2].shape)
+            return tuple(
+                Sharing(op.operands[2].shape[0], op.results[0].shape, **{method: pick([2, 3, 8])})
+                for op in found
+                for method in rng.sample(methods, pick([0, 1, len(methods)]))
+            )
 
         def batch(self):
             return pick([0, 1, 3, 20])

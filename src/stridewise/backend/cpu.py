@@ -99,7 +99,10 @@ def _parallel(f: Function, op: Op) -> list[str]:
         name += ".exact"
     f.module.scratch = max(f.module.scratch, op["scratch"])
     run = f.let("load ptr, ptr %team")
-    tasks = f"i64 {op['count']}, i64 {op['grain']}"
+    grain = op["grain"]
+    for is_shared in op.operands:
+        grain = f.let(f"select {f.typed(is_shared)}, i64 {grain}, i64 {op['count']}")
+    tasks = f"i64 {op['count']}, i64 {grain}"
     f.do(f"call void {run}(ptr %team, ptr {name}, ptr {record}, {tasks})")
     return []
 

@@ -30,6 +30,8 @@ from stridewise.stages.terms import (
 )
 
 _LANE = "lane"
+LISTED_AHEAD = 16  # rows
+MASKED_AHEAD = 1024  # bytes
 ACCUMULATORS = 4  # vectors that a reduction keeps, to hide the latency of its combiner
 
 
@@ -198,6 +200,9 @@ class Lanes:
                 return patterns.load(self, view, places)
         if step == 1:
             mask = b.splat(self._condition(inside), self.shape)
+            if self.name == REDUCTION_VARIABLE:  # hardware prefetchers do not follow masked loads
+                later = self.at_lane(address) + MASKED_AHEAD // view.dtype.itemsize
+                b.emit(ops.prefetch, view.buffer, self.scalar(later))
             return b(
                 ops.load, view.buffer, self.scalar(self.at_lane(address)), mask, shape=self.shape
             )
@@ -284,6 +289,8 @@ class Lanes:
         b, totals, count = self.builder, elements(ix.ZERO), reduction.count
         with b.region([INDEX, *(total.type for total in totals)]) as body:
             k = self.frame.bind(body.arguments[0], 1, count.hi - 1)
+            if terms.is_data(count):
+                self._prefetch_listed(reduction, k + LISTED_AHEAD)
             body.results = self._combined(reduction, body.arguments[1:], elements(k))
         return b.emit(
             ops.for_,
@@ -292,6 +299,15 @@ class Lanes:
             step=1,
             regions=[body],
         )[reduction.which]
+
+    def _prefetch_listed(self, reduction: Reduction, k: Expr) -> None:
+        """Ask for the rows that a later step over a run will gather. It may be in the next run."""
+        for term in terms.walk(*reduction.elements):
+            if isinstance(view := term.detail, View) and any(map(self.varies, term.exprs)):
+                lookups = (x for x in ix.atoms_in(term.exprs) if isinstance(x, ix.Lookup))
+                if any(REDUCTION_VARIABLE in lookup.names for lookup in lookups):
+                    address = ix.substitute(view.address(term.exprs), {REDUCTION_VARIABLE: k})
+                    self.builder.emit(ops.prefetch, view.buffer, self.scalar(self.at_lane(address)))
 
     def _reduce_row(self, reduction: Reduction) -> Value:
         return self._reduce_rows([reduction])[0]

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 
-from stridewise.ir import BF16, F16, Builder, Op, Rules, Value, limits, ops
+from stridewise.ir import BF16, F16, Builder, DType, Op, Rules, Value, limits, ops
 from stridewise.passes.building import element, stack
 from stridewise.passes.combiners import commutative_kind, identity, reduced_by
 
-FEW_BINS = Rules()
 
-MOST_BINS = 8  # each takes a pass over the updates; a scatter costs about as much as ten passes
-FEWEST_UPDATES = 4096  # below this the extra code is not worth compiling
-SHORT = 4  # so many updates into so many bins are unrolled, with vectors along the batch
-UPDATES_A_BIN = 32  # from which a longer reduction pays for combining its lanes at the end
+def few_bins(pays: Callable[[int, int, int, DType], bool]) -> Rules:
+    """`pays` is asked about a number of bins, of updates into them, and of such sets of bins."""
+    rules = Rules()
+    rules.on(ops.scatter)(functools.partial(_reduce_each_bin, pays))
+    return rules
 
 
-@FEW_BINS.on(ops.scatter)
-def reduce_each_bin(b: Builder, op: Op) -> Value | None:
+def _reduce_each_bin(
+    pays: Callable[[int, int, int, DType], bool], b: Builder, op: Op
+) -> Value | None:
     """x.at[i].add(v)[k] = x[k] + sum(where(i == k, v, 0)), for each place in a batch."""
     if len(op.results) > 1 or len(op["start_axes"]) != 1 or op["window_axes"]:
         return None
@@ -29,8 +32,9 @@ def reduce_each_bin(b: Builder, op: Op) -> Value | None:
         return None
     summed = tuple(k for k in range(len(updates.shape)) if k not in batch)
     count = math.prod(updates.shape[k] for k in summed)
-    pays = max(bins, count) <= SHORT or (bins <= MOST_BINS and count >= UPDATES_A_BIN * bins)
-    if not pays or not 0 < bins <= limits(indices.dtype)[1] or updates.tile.size < FEWEST_UPDATES:
+    if not (count and 0 < bins <= limits(indices.dtype)[1]):
+        return None
+    if not pays(bins, count, updates.tile.size // count, dtype):
         return None
     indices, nothing = b.reshape(indices, updates.shape), b.constant(identity(kind, dtype), dtype)
     totals = []

@@ -8,9 +8,9 @@ import functools
 import jaxlib
 
 from stridewise.backend.cpu import to_llvm
-from stridewise.ir import BF16, F16, Block, Rules, Tile, rewrite, to_text
+from stridewise.ir import BF16, F16, Block, Rules, Tile, ops, rewrite, to_text
 from stridewise.lower.cpu.plans import Nests, lower
-from stridewise.passes.bins import FEW_BINS
+from stridewise.passes.bins import few_bins
 from stridewise.passes.canonicalize import CANONICALIZE
 from stridewise.passes.contract import RECIPROCALS, contract
 from stridewise.passes.counted_loops import COUNT_LOOPS
@@ -26,6 +26,7 @@ from stridewise.passes.masked_loops import MASKED_LOOPS
 from stridewise.passes.periodic_branches import PERIODIC_BRANCHES
 from stridewise.passes.repeated_loops import share_loops
 from stridewise.passes.rerolling import reroll
+from stridewise.passes.scatter_lists import SCATTER_LISTS
 from stridewise.passes.simplifier import as_xla_does
 from stridewise.passes.sparse_sums import SPARSE_SUMS
 from stridewise.passes.stacks import STACKS
@@ -35,6 +36,7 @@ from stridewise.schedule.data import BlockSchedule
 from stridewise.schedule.gpu.search import GpuSearch
 from stridewise.schedule.plan import Plan
 from stridewise.schedule.planner import Planner
+from stridewise.schedule.scatters import bins_pay
 from stridewise.schedule.search import Search
 from stridewise.schedule.xla_cost import xla_seconds
 from stridewise.stages.blocks import Aliases, Stager
@@ -65,8 +67,10 @@ def searching(
     """
     rules = Rules(CANONICALIZE, as_xla_does(jaxlib.__version__))
     function = trace("as XLA does", rewrite(function, rules))
-    liberties = (RECIPROCALS, RACING) if target.gpu else (RECIPROCALS, FEW_BINS)
-    stager = Stager(simplify(trace("reroll", reroll(function)), trace, *liberties), target)
+    simpler, bins = trace("reroll", reroll(function)), few_bins(functools.partial(bins_pay, target))
+    if not target.gpu and any(op.kind is ops.scatter for op in simpler.walk()):
+        simpler = trace("lists", rewrite(simpler, Rules(CANONICALIZE, SCATTER_LISTS)))
+    stager = Stager(simplify(simpler, trace, RECIPROCALS, RACING if target.gpu else bins), target)
     kind = GpuSearch if target.gpu and kind is Search else kind
     return kind(stager, xla_seconds(function, target))
 

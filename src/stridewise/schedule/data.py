@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 
 from stridewise.errors import InputError
 from stridewise.index import Shape
-from stridewise.stages.layout import Layout, Storage
+from stridewise.stages.layout import Layout, Sharing, Storage
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,15 @@ class BlockSchedule:
 
 _CLASSES = {
     cls.__name__: cls
-    for cls in (Storage, Layout, GroupSchedule, LoopSchedule, BranchSchedule, BlockSchedule)
+    for cls in (
+        Sharing,
+        Storage,
+        Layout,
+        GroupSchedule,
+        LoopSchedule,
+        BranchSchedule,
+        BlockSchedule,
+    )
 }
 
 

@@ -9,7 +9,7 @@ from stridewise import index as ix
 from stridewise.schedule.gpu.grouping import OpenKernel
 from stridewise.schedule.groups import arrange
 from stridewise.schedule.plan import Group
-from stridewise.stages.stage import Node, Stage
+from stridewise.stages.stage import Method, Node, Stage
 from stridewise.stages.terms import Array, Source, is_data
 
 # Stages with one element a row. Each arranges its group anew, so their number must have a bound.
@@ -68,6 +68,11 @@ class OpenGroup:
             return False  # one element at a time here, and in vectors in a later group
         if any(access.source in self.writers for access in stage.accesses):
             return False
+        shared = (
+            [other.parts for other in self.stages if other.is_update] if stage.is_update else []
+        )
+        if any(parts != stage.parts for parts in shared):
+            return False  # together they would have one thread
         if not reads_members and self._is_better_later(stage):
             return False
         pairs = zip(stage.shape, self.largest.shape, strict=False)
@@ -114,12 +119,13 @@ class OpenGroup:
             return True
         if any(reader in self.members for reader in self.readers[base]):
             return False
+        is_private = stage.parts is not None and stage.parts.method is Method.COPIES
         while base and (earlier := self.writers.get(base)):
             assert earlier.store
             if (
                 not earlier.is_update
                 or len(self.readers[base]) + (base in self.results) > 1
-                or not (stage.store.run or _disjoint(earlier, stage))
+                or not (is_private or _disjoint(earlier, stage))
             ):
                 return False
             base = earlier.store.base

@@ -24,15 +24,16 @@ from stridewise.schedule.grouping import Dependences, in_order
 from stridewise.schedule.jamming import jammed_nests
 from stridewise.schedule.plan import Branch, Group, Loop, Plan, TimeBlock
 from stridewise.schedule.planner import Planner
+from stridewise.schedule.scatters import sharings
 from stridewise.schedule.spilling import spill
 from stridewise.schedule.tiling import Tilings, cheapest_tiling
 from stridewise.stages.blocks import Aliases, BlockGraph, Site, StagedBlock, Stager
 from stridewise.stages.carries import storage_for
 from stridewise.stages.graph import is_small_part
 from stridewise.stages.inlining import MOST_GROWTH
-from stridewise.stages.layout import SHORT_ROW, Layout, Storage
+from stridewise.stages.layout import SHORT_ROW, Layout, Sharing, Storage
+from stridewise.stages.scatters import RUN_UNIT
 from stridewise.stages.stage import Stage
-from stridewise.stages.updates import RUN_UNIT
 from stridewise.target import Target
 
 # Layouts and groups decide the order of sums. They are chosen for this many threads whatever the
@@ -142,7 +143,7 @@ class Search:
 
     def layouts(self, site: Site) -> Iterable[Plan]:
         """A draft for each layout that might make a difference, as far as the budget goes."""
-        layout = Layout(SHORT_ROW, shortest_run=0 if self.target.gpu else 16 * RUN_UNIT)
+        layout = Layout(SHORT_ROW, scatters=self.scatters(site))
         before = self.budget.spent
         if not (drafts := [*self.drafts(self.stager.graph(site, layout))]):
             layout = dataclasses.replace(layout, unroll=1)
@@ -158,6 +159,10 @@ class Search:
             if self.budget.allows(effort * max(1, min(other.unroll, MOST_GROWTH) / 2)):
                 drafts += self.drafts(self.stager.graph(site, other))
         return drafts
+
+    def scatters(self, site: Site) -> tuple[Sharing, ...]:
+        is_alone = self.target.gpu or site.in_task or self.stager.in_a_block
+        return () if is_alone else sharings(site, self.stager.recovery, self.reference)
 
     def batch(self) -> int:
         """Enough elements to spread the cost of starting a row, and few enough to stay in L1."""

@@ -12,8 +12,8 @@ from stridewise.ir import replaced
 from stridewise.schedule.cost import Estimator
 from stridewise.schedule.data import GroupSchedule
 from stridewise.schedule.plan import Group, tile_counts
-from stridewise.stages.stage import framed
-from stridewise.stages.updates import RUN_UNIT
+from stridewise.stages.scatters import RUN_UNIT
+from stridewise.stages.stage import Parts, framed
 
 ROW_UNIT = 32  # elements; a row is cut at multiples of this, so that vectors stay aligned
 TICKETS_A_THREAD = 32  # with more tiles than this, a thread takes several at once
@@ -35,26 +35,26 @@ class Tilings:
             safe = framed(stage.told_apart, True, False)
             self.ordered_from = min(self.ordered_from, (*safe, False).index(False))
             self._colliding |= {axis for axis, is_safe in enumerate(safe) if not is_safe}
-        self.by_runs = self._by_runs({(s.store.run, len(s.spans)) for s in updates if s.store})
+        self.by_runs = self._by_runs({(s.parts, len(s.spans)) for s in updates})
 
-    def _by_runs(self, runs: set[tuple[int, int]]) -> tuple[Shape, int] | None:
-        """If all updates go to private copies, the tile and grain that give a thread whole runs.
+    def _by_runs(self, runs: set[tuple[Parts | None, int]]) -> tuple[Shape, int] | None:
+        """If all updates have the same parts, the tile and grain that give a thread whole ones.
 
         Shape alone fixes these, because the order of the sums follows the tiles.
         """
-        if len(runs) != 1:
+        parts, rank = next(iter(runs), (None, 0))
+        if len(runs) != 1 or not parts:
             return None
-        ((run, rank),) = runs
-        axis = len(self.extents) - rank
+        axis, run = len(self.extents) - rank, parts.run
         size = math.gcd(run, RUN_UNIT) if axis else run
-        if not run or not self.cuttable[axis] or size <= self.group.halos[axis]:
+        if not self.cuttable[axis] or size <= self.group.halos[axis]:
             return None
         return replaced(self.extents, axis, size), run // size
 
     @property
     def is_fixed(self) -> bool:
         """Whether two scatters share private copies, so that tiles would reorder their sums."""
-        return sum(bool(stage.store and stage.store.run) for stage in self.group.stages) > 1
+        return sum(bool(stage.parts) for stage in self.group.stages) > 1
 
     @property
     def may_jam(self) -> bool:

@@ -28,6 +28,7 @@ from stridewise.stages.merging import merge_last_axes
 from stridewise.stages.packing import pack_gathers
 from stridewise.stages.reductions import define_reduction
 from stridewise.stages.rematerialization import rematerialize
+from stridewise.stages.runs import define_runs
 from stridewise.stages.stage import LARGEST_LOCAL, Control, Node, Stage
 from stridewise.stages.terms import Array, LoopCounter, Term
 from stridewise.stages.updates import define_masked, define_scatter, define_slice_update
@@ -37,6 +38,7 @@ Aliases: TypeAlias = Mapping[int, int]  # for an argument, the result that may b
 
 _DEFINITIONS = {
     ops.reduce: define_reduction,
+    ops.reduce_runs: define_runs,
     ops.scatter: define_scatter,
     **dict.fromkeys((ops.select, ops.add, ops.subtract), define_masked),
     ops.dynamic_update_slice: define_slice_update,

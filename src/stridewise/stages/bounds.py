@@ -194,5 +194,5 @@ def typical_domain(stage: Stage) -> dict[str, int]:
     """The places that it visits along each of its axes, and along a reduction's."""
     box = box_of(stage.spans)
     if isinstance(stage.body, Reduction):
-        box[REDUCTION_VARIABLE] = range(stage.body.count.hi)
+        box[REDUCTION_VARIABLE] = range(stage.body.length)
     return typical_extents(box, [*stage.bounds, *reduced_bounds(stage.body)])

@@ -47,6 +47,27 @@ class Storage:
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """How threads share the scatters of so many `updates` (along the first axis) into `target`.
+
+    One of the other fields gives the number of parts.
+    """
+
+    updates: int
+    target: Shape
+    # Each part of the list goes into a private copy of the target. The updates must commute.
+    copies: int = 0
+    # Each part goes straight to the target. The indices must be declared sorted or unique.
+    runs: int = 0
+    # Each part is a range of the target's rows, and looks through the whole list for its updates.
+    ranges: int = 0
+
+    def __post_init__(self) -> None:
+        if sorted(parts := (self.copies, self.runs, self.ranges))[:2] != [0, 0] or max(parts) < 2:
+            raise ValueError("a scatter is shared by 2 or more copies, runs or ranges")
+
+
+@dataclass(frozen=True)
 class Layout:
     """The choices that decide which stages a block has, and along which axis each is vectorized."""
 
@@ -60,9 +81,9 @@ class Layout:
     # Whether a small update of an array in memory is made in place. If not, and its index can be
     # inverted, it becomes part of the formula for each element.
     in_place: bool = False
-    # A scatter that may take its updates in any order sends them to private copies of its target,
-    # one for each run of updates. This is the fewest updates in a run, or 0 for no copies.
-    shortest_run: int = 0
+    # How scatters by data are shared among threads. Each takes the first of these that suits it,
+    # and with none it has one thread.
+    scatters: tuple[Sharing, ...] = ()
     # How the block's loops, and all within them, store their carries of these shapes.
     carries: tuple[Storage, ...] = ()
     # A loop over a batch of independent elements runs about this many of them to the end before

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
@@ -47,6 +48,21 @@ def framed(items: tuple[T, ...], unit: T, per_row: bool) -> tuple[T, ...]:
     return (unit,) * (2 - len(items)) + items
 
 
+class Method(enum.Enum):
+    """Why the parts of a scatter do not collide; see `Sharing`."""
+
+    COPIES = enum.auto()  # the first component of the index is the number of the part's copy
+    RUNS = enum.auto()  # only neighbours might, so the even parts go first and then the odd ones
+    RANGES = enum.auto()  # each part's guard passes only its own rows
+
+
+class Parts(NamedTuple):
+    """A scatter's first axis in parts of `run` places, which may go to different threads."""
+
+    method: Method
+    run: int
+
+
 @dataclass(frozen=True)
 class Store:
     """Where a stage's element goes. With a `base`, the array is that one with these changes."""
@@ -55,7 +71,8 @@ class Store:
     index: Index
     base: Array | None = None
     guard: Expr = ix.TRUE
-    run: int = 0  # if given: updates commute, and only those in one run of the first axis collide
+    parts: Parts | None = None
+    apart: Expr = ix.TRUE  # unless this holds at run time, one thread takes all the parts
     # Shared by the updates of the fields of one record, which have one guard and never collide.
     record: Array | None = None
     is_sorted: bool = False  # whether the program says so of its indices; it may be wrong
@@ -91,7 +108,8 @@ class Stage(Source):
     @functools.cached_property
     def accesses(self) -> list[Access]:
         store = self.store
-        found = accesses(self.body, (*self.bounds, *((*store.index, store.guard) if store else ())))
+        places = (*store.index, store.guard, store.apart) if store else ()
+        found = accesses(self.body, (*self.bounds, *places))
         return [access for access in found if not (store and access.source is store.array)]
 
     @functools.cached_property
@@ -101,7 +119,7 @@ class Stage(Source):
     @property
     def visits(self) -> int:
         """How often each of its reads is made."""
-        return self.volume * (self.body.count.hi if isinstance(self.body, Reduction) else 1)
+        return self.volume * (self.body.length if isinstance(self.body, Reduction) else 1)
 
     @property
     def is_update(self) -> bool:
@@ -123,8 +141,11 @@ class Stage(Source):
     @property
     def is_serial(self) -> bool:
         """Whether it is a scatter that only one thread can run."""
-        is_shared = self.store and self.store.run
-        return self.is_scatter and not (is_shared or any(self.told_apart[:1]))
+        return self.is_scatter and not (self.parts or any(self.told_apart[:1]))
+
+    @property
+    def parts(self) -> Parts | None:
+        return self.store.parts if self.store else None
 
     @property
     def is_reduction(self) -> bool:

@@ -172,6 +172,11 @@ class Reduction(Term):
         return self.exprs[0]
 
     @property
+    def length(self) -> int:
+        """The count, or its mean where data decides it."""
+        return int(self.detail[2]) if self.detail[2:] else self.count.hi
+
+    @property
     def elements(self) -> tuple[Term, ...]:
         return self.children[: len(self.children) // 2]
 
@@ -400,7 +405,7 @@ def operations(*roots: Term) -> int:
 
 def _own_cost(term: Term) -> int:
     if isinstance(term, Reduction):
-        return term.count.hi * operations(*term.children)
+        return term.length * operations(*term.children)
     if isinstance(term, Read | Load) and any(map(is_data, term.exprs)):
         return _GATHER_COST
     return 0 if isinstance(term, Const) else weight(term.detail)

@@ -120,7 +120,16 @@ from stridewise.ir.ops.movement import (
     transpose,
     window_starts,
 )
-from stridewise.ir.ops.reductions import dot, dot_axes, dot_domain, mma, reduce, reduce_window, scan
+from stridewise.ir.ops.reductions import (
+    dot,
+    dot_axes,
+    dot_domain,
+    mma,
+    reduce,
+    reduce_runs,
+    reduce_window,
+    scan,
+)
 from stridewise.ir.ops.sorting import sort, top_k
 from stridewise.ir.ops.threads import (
     WARP,
@@ -251,6 +260,7 @@ __all__ = [
     "process_memory",
     "real",
     "reduce",
+    "reduce_runs",
     "reduce_window",
     "remainder",
     "reserve",

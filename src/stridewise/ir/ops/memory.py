@@ -80,14 +80,22 @@ def fresh(size: int, dtype: DType = U8) -> NDArray:
 
 
 def _infer_parallel(
-    count: int, grain: int, scratch: int, regions: Sequence[Block], subnormals: bool = False
+    *shared: Tile,
+    count: int,
+    grain: int,
+    scratch: int,
+    regions: Sequence[Block],
+    subnormals: bool = False,
 ) -> list[Type]:
     require(regions[0].signature == ([INDEX, Buffer(U8)], []), "a task takes a number and memory")
     return []
 
 
-def _parallel(count: int, grain: int, scratch: int, regions: Sequence[Any], **_: bool) -> list[Any]:
+def _parallel(
+    *shared: Any, count: int, grain: int, scratch: int, regions: Sequence[Any], **_: bool
+) -> list[Any]:
     """Groups of `grain` tasks run in any order. Backwards is one, and shows up more mistakes."""
+    grain = grain if all(shared) else count
     for first in reversed(range(0, count, grain)):
         for task in range(first, min(first + grain, count)):
             regions[0](np.int64(task), fresh(scratch))
@@ -141,7 +149,8 @@ table = OpKind(
     "table", lambda value: Buffer(value.type.dtype), lambda value: value.array.reshape(-1)
 )
 # Tasks 0..count-1, each with `scratch` bytes that no other running task has. With `subnormals`,
-# their arithmetic keeps subnormal numbers, even on a thread that flushes them, as XLA's do.
+# their arithmetic keeps subnormal numbers, even on a thread that flushes them, as XLA's do. If
+# it has an operand and that is false, one thread takes the tasks in order.
 parallel = OpKind("parallel", _infer_parallel, _parallel)
 # Ends the running task at once, because its launch has been stopped.
 leave_task = _effect("leave_task", _leave_task)

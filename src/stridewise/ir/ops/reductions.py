@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import string
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.index import Shape
-from stridewise.ir.core import Block, OpKind, require
+from stridewise.ir.core import KINDS, Block, OpKind, require
 from stridewise.ir.ops.movement import pad
 from stridewise.ir.types import C128, COMPLEX, F64, DType, NDArray, Tile, is_integral
 
@@ -38,6 +39,23 @@ def _reduce(*arrays: NDArray, axes: Shape, regions: Sequence[Any]) -> list[NDArr
 
 
 reduce = OpKind("reduce", _infer_reduce, _reduce)
+
+
+def _reduce_runs(values: NDArray, bounds: NDArray, neutral: NDArray, op: str) -> NDArray:
+    kind, totals = KINDS[op], np.full((len(bounds) - 1, *values.shape[1:]), neutral)
+    for run, (start, stop) in enumerate(itertools.pairwise(bounds)):
+        totals[run] = functools.reduce(kind.meaning, values[start:stop], totals[run])
+    return totals
+
+
+def _infer_reduce_runs(values: Tile, bounds: Tile, neutral: Tile, op: str) -> Tile:
+    require(len(bounds.shape) == 1 and is_integral(bounds.dtype), "bounds are a list of integers")
+    return Tile((bounds.shape[0] - 1, *values.shape[1:]), values.dtype)
+
+
+# Row r combines the rows from bounds[r] up to bounds[r + 1], by the commutative op so named. The
+# last operand is the element that this op ignores.
+reduce_runs = OpKind("reduce_runs", _infer_reduce_runs, _reduce_runs)
 
 
 def _scan(*tiles: NDArray, axis: int, regions: Sequence[Any]) -> list[NDArray]:

@@ -34,7 +34,7 @@ from stridewise.schedule.tiling import Tilings
 from stridewise.stages import terms
 from stridewise.stages.bounds import hull, narrowed, positions_in
 from stridewise.stages.intervals import NOWHERE_ELSE, Interval
-from stridewise.stages.stage import Stage, framed
+from stridewise.stages.stage import Method, Stage, framed
 from stridewise.stages.terms import Array, Source, Term
 from stridewise.target import Target
 
@@ -69,9 +69,12 @@ class GroupEmitter:
         self.hints: Hints = {}
         self.assumed: Mapping[Stage, Assumptions] = {}
         self.at_edge = False
-        # Then updates commute, and shape alone fixes the tiles, so their order may follow those.
-        self.has_whole_runs = (group.tile, group.schedule.grain) == Tilings(group).by_runs
-        self.next_tile = next_tile(group, target) if self.has_whole_runs else {}
+        # Where threads share a scatter, shape alone fixes the tiles, so its order may follow those.
+        has_whole_runs = (group.tile, group.schedule.grain) == Tilings(group).by_runs
+        self.method = next(
+            (s.parts.method for s in group.stages if s.parts and has_whole_runs), None
+        )
+        self.next_tile = next_tile(group, target) if has_whole_runs else {}
 
     def emit(self, allocate: Callable[[int, DType], Value]) -> None:
         """`allocate` gives memory for the rings of a group that stays on this thread."""
@@ -98,10 +101,22 @@ class GroupEmitter:
             used += nbytes + -nbytes % ops.CACHE_LINE
             return b(ops.carve, task.arguments[1], offset=offset, dtype=dtype, size=size)
 
-        with b.region([INDEX, Buffer(U8)]) as task:
-            self._tile(frame.bind(task.arguments[0], 0, count - 1), carve)
         grain = group.schedule.grain or count
-        b.emit(ops.parallel, count=count, grain=grain, scratch=used, regions=[task])
+        if self.method is not Method.RUNS:
+            with b.region([INDEX, Buffer(U8)]) as task:
+                self._tile(frame.bind(task.arguments[0], 0, count - 1), carve)
+            b.emit(ops.parallel, count=count, grain=grain, scratch=used, regions=[task])
+            return
+        apart = self._in_memory(ix.all_of(s.store.apart for s in group.stages if s.store))
+        half = -(-count // (2 * grain)) * grain
+        with frame.loop(ix.ZERO, ix.const(2)) as parity:
+            with b.region([INDEX, Buffer(U8)]) as task:
+                number = frame.bind(task.arguments[0], 0, half - 1)
+                number += (ix.floordiv(number, grain) + parity) * grain
+                with frame.when(ix.less(number, count)):
+                    self._tile(frame.fix(number, hi=count - 1), carve)
+            is_shared = frame.scalars.condition(apart)
+            b.emit(ops.parallel, is_shared, count=half, grain=grain, scratch=used, regions=[task])
 
     def _in_a_block(self, forecaster: Forecaster, allocate: Callable[[int, DType], Value]) -> None:
         """A tile with several rows has a version for when all of it is inside its arrays."""
@@ -370,7 +385,7 @@ class GroupEmitter:
             addressed = self._addressing(stage, siblings, real, unwrapped)
             body, store = stage.body, stage.store
             places = (store.guard, *store.index) if store else ()
-            if store and store.run and self.has_whole_runs:
+            if stage.parts and self.method is Method.COPIES:
                 body, places = self._in_one_copy(stage, places)
             if assumed := self.assumed.get(stage):
                 body, places = assumed.simplified(body), tuple(map(assumed, places))
@@ -403,7 +418,9 @@ class GroupEmitter:
                     row, streams=self.forecaster.streams(self.group, nest.stages[0])
                 )
             row = dataclasses.replace(
-                row, is_scatter=nest.stages[0].is_scatter, is_interleaved=self.has_whole_runs
+                row,
+                is_scatter=nest.stages[0].is_scatter,
+                is_interleaved=self.method in (Method.COPIES, Method.RUNS),
             )
             emit = self.rows.exact
         else:
@@ -412,8 +429,8 @@ class GroupEmitter:
 
     def _in_one_copy(self, stage: Stage, places: Index) -> tuple[Term, Index]:
         """An update's body and places, with the number of its private copy computed once a tile."""
-        assert stage.store
-        copy = ix.floordiv(self.corner[-len(stage.spans)], stage.store.run)
+        assert stage.store and stage.parts
+        copy = ix.floordiv(self.corner[-len(stage.spans)], stage.parts.run)
         array = stage.store.array
 
         def pinned(source: Source, index: Index) -> Term:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index
-from stridewise.ir import BOOL, OpKind, ops
+from stridewise.ir import BOOL, F32, F64, Builder, OpKind, Value, ops
 from stridewise.lower.cpu.row import ROW, Row
 from stridewise.lower.frame import View
 from stridewise.lower.vectors import Lanes
@@ -29,7 +29,7 @@ def update(lanes: Lanes, row: Row) -> None:
     """The row's update at the one place that `lanes` stands for."""
     frame = lanes.frame
     for x in row.stores[0][1]:
-        # Each such target comes from a stage that has held it to the array; see `updates._push`.
+        # Each such target comes from a stage that has held it to the array; see `push`.
         if isinstance(atom := lanes.at_lane(x).atom, ix.Lookup) and ROW in x.names:
             frame.trust(atom)
     fields = [field for store in row.stores if (field := _field(*store))]
@@ -46,7 +46,15 @@ def update(lanes: Lanes, row: Row) -> None:
             )
             new = b(ops.shuffle, *values, lanes=tuple(range(len(run)))) if run[1:] else values[0]
             old = b(ops.load, view.buffer, offset, shape=new.shape)
-            b.emit(ops.store, view.buffer, offset, b(kind, old, new))
+            b.emit(ops.store, view.buffer, offset, _combined(b, kind, old, new))
+
+
+def _combined(b: Builder, kind: OpKind, old: Value, new: Value) -> Value:
+    """For the extreme of two scalar floats, LLVM would branch on a sign."""
+    if old.shape or old.dtype not in (F32, F64) or kind not in (ops.minimum, ops.maximum):
+        return b(kind, old, new)
+    both = b(kind, *(b(ops.shuffle, old, new, lanes=lanes) for lanes in ((0, 1), (1, 0))))
+    return b(ops.extract, both, lane=0)
 
 
 def _field(view: View, index: Index, term: Term) -> _Field | None:

@@ -131,7 +131,9 @@ def _colliding_axes(op: Op) -> list[tuple[int, int]]:
 def _scatter_at_once(
     b: Builder, op: Op, tiles: Sequence[Value], indices: Value, updates: Sequence[Value]
 ) -> list[Value]:
-    axes = {name: value for name, value in op.attributes.items() if name != "unique"}
+    axes = {
+        name: value for name, value in op.attributes.items() if name not in ("unique", "sorted")
+    }
     sizes = ops.window_sizes(axes, len(tiles[0].shape), updates[0].shape)
     old = [b(ops.gather, tile, indices, sizes=sizes, **axes) for tile in tiles]
     pairs = zip(tiles, b.apply(op.regions[0], [*old, *updates]), strict=True)
