@@ -20,6 +20,8 @@ def on_the_target(monkeypatch):
     monkeypatch.setenv("STRIDEWISE_TARGET", TARGET)
     if TARGET == "cuda":
         monkeypatch.setattr(devices, "launch", launch_on_copies)
+    else:  # it takes a millisecond a block, and has no threads of its own to call for
+        monkeypatch.setattr("test_tile_memory.BLOCKS", 200)
     with mock.patch.object(
         cpu_kernels, "CompiledKernel", side_effect=AssertionError("ran on the CPU")
     ):

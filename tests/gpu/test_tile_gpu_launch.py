@@ -153,7 +153,10 @@ def test_a_graph_takes_plain_launches_and_refuses_the_rest(cuda):
     np.testing.assert_array_equal(y.host, 2 * X + 2)
 
 
-def test_a_module_is_unloaded_once_nothing_can_run_it(cuda):
+def test_a_module_is_unloaded_once_nothing_can_run_it(cuda, request):
+    gc.freeze()  # so that collecting does not walk what other tests have left
+    request.addfinalizer(gc.unfreeze)
+
     def modules_after(stream, kernel=scale):
         ct.launch(stream, (4,), kernel, (x, y, 2.0, False))
         del kernel

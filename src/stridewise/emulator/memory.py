@@ -101,14 +101,17 @@ class GlobalMemory:
         spans = (x.span for x in self.regions if x.span.writeable and x.span.size)
         return [_host(1)[x.start - 1 : x.start - 1 + x.size].view(U8) for x in spans]
 
-    def report(self, region: _Region, race: Race, agents: str) -> None:
+    def report(self, region: _Region, race: Race) -> None:
+        """Raises an error, or leaves a suspicion."""
         victims, use = race.victims, race.victims.use
-        unit, extra = (
-            (self.width, "") if agents == "blocks" else (1, " with no barrier between them")
+        (block, thread), (other_block, other) = sorted(
+            divmod(int(x.threads[0]), self.width) for x in race
         )
-        numbers = (int(x.threads[0]) // unit for x in race)
-        first, second = sorted(n if agents == "blocks" else n % self.width for n in numbers)
-        message = f"{agents} {first} and {second} meet in {region.space} memory{extra}"
+        if block == other_block:
+            message = f"threads {thread} and {other} meet in {region.space} memory"
+            message += " with no barrier between them"
+        else:
+            message = f"blocks {block} and {other_block} meet in global memory"
         message += f", in `{use.text}` and `{race.writer.use.text}`"
         if use.writes or not self.independent or region.space != "global":
             raise VerificationError(message)
@@ -128,7 +131,7 @@ class GlobalMemory:
             blocks = np.concatenate([x.threads for x in accesses]) // self.width
             if self.independent and blocks.min() < blocks.max():
                 for race in find_races(accesses, blocks, 0):
-                    self.report(region, race, "blocks")
+                    self.report(region, race)
 
 
 def _keys(access: Access) -> NDArray:
@@ -205,7 +208,7 @@ class Memory:
                 threads = np.concatenate([x.threads for x in accesses])
                 blocks, is_shared = threads // self._width, region.space == "shared"
                 for race in find_races(accesses, threads, blocks, is_shared=is_shared):
-                    self._outer.report(region, race, "threads")
+                    self._outer.report(region, race)
             for x in () if arrived.all() else accesses:
                 if (kept := ~arrived[x.threads // self._width - self._blocks.start]).any():
                     self._log[region].append(x.only(kept))
