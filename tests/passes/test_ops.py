@@ -76,6 +76,15 @@ def test_conversions(source):
     same_bits({np.dtype(t).name: lambda x, t=t: x.astype(t) for t in targets}, values)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_constant_tables_of_16_bit_floats_keep_their_bits(dtype):
+    """MLIR prints a short table as numbers, and a long one as bytes."""
+    special = np.array([0.1, -0.0, np.inf, np.nan, 6e-8, -2.8555], dtype)
+    for table in special, special[:1].repeat(5), noise(3, 50).astype(dtype):
+        got = sw.jit(lambda on, t=table: jnp.where(on, t, dtype(1)), fallback=False)(True)
+        assert np.asarray(got).tobytes() == table.tobytes()
+
+
 def test_bitcasts_between_widths():
     words = noise(5, 24, dtype=np.int32) * 0x01020305
     agrees(lambda x: [x.view(t) for t in (np.uint8, np.int16, np.int64, np.uint32)], words)

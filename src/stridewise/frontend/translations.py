@@ -106,17 +106,17 @@ def _elements(attribute: Any, type: Tile) -> NDArray:
     """All elements of a constant, or only one if they are all the same."""
     if not isinstance(attribute, ir.DenseElementsAttr):
         raise VerificationError("its data is held elsewhere")
-    shape = () if attribute.is_splat else type.shape
-    if type.dtype in (DTYPES["bf16"], DTYPES["f16"]):  # MLIR offers no view of these
-        elements = [attribute.get_splat_value().value] if attribute.is_splat else list(attribute)
-        return np.array(elements).astype(type.dtype).reshape(shape)
     view = np.asarray(memoryview(attribute))
     return np.array(view[(0,) * view.ndim] if attribute.is_splat else view, type.dtype)
 
 
-def _complex_elements(op: Any, type: Tile) -> NDArray:
-    """As `_elements`. MLIR gives these to Python only as text: all their bytes, or pairs."""
-    text, part = op.get_asm(use_local_scope=True, assume_verified=True), part_type(type.dtype)
+def _elements_from_text(op: Any, type: Tile) -> NDArray:
+    """As `_elements`, for complex numbers and 16-bit floats, of which MLIR offers no view.
+
+    The text has all their bytes, or else a list of numbers.
+    """
+    text = op.get_asm(use_local_scope=True, assume_verified=True)
+    part = part_type(type.dtype) if type.dtype in COMPLEX else type.dtype
     if not (found := re.search(r'dense<(?:"0x(\w*)"|([^>]*))>', text)):
         raise VerificationError("its data is held elsewhere")
     if found[1]:
@@ -130,7 +130,8 @@ def _complex_elements(op: Any, type: Tile) -> NDArray:
             ],
             part,
         )
-    return parts.view(type.dtype).reshape(() if len(parts) == 2 else type.shape)
+    elements = parts.view(type.dtype)
+    return elements.reshape(() if len(elements) == 1 else type.shape)
 
 
 @translates("constant")
@@ -140,8 +141,8 @@ def _constant(b: Builder, site: Site) -> Value:
         raise VerificationError("we do not compute with this type")
     if not type.size:
         return b.constant(0, type.dtype, type.shape)
-    is_complex = type.dtype in COMPLEX
-    elements = _complex_elements(site.op, type) if is_complex else _elements(site["value"], type)
+    has_view = type.dtype not in (*COMPLEX, DTYPES["bf16"], DTYPES["f16"])
+    elements = _elements(site["value"], type) if has_view else _elements_from_text(site.op, type)
     return b.splat(b(ops.constant, value=Literal(elements)), type.shape)
 
 
