@@ -61,7 +61,9 @@ class Instruction:
         """An op that XLA has added, such as a copy, gets the line that computed its operand."""
         nearby = [self, *reversed([*self.inner()]), *self.operands]
         nearby += (further for operand in self.operands for further in operand.operands)
-        return next((each.own_place for each in nearby if each.own_place), "")
+        # JAX gives constants and parameters the line that called the function.
+        located = (x for x in nearby if x.opcode not in ("broadcast", "constant", "parameter"))
+        return next((each.own_place for each in located if each.own_place), "")
 
     @property
     def kind(self) -> str:

@@ -65,7 +65,10 @@ def place_of(region: Region) -> str:
 
 def _last_op(region: Region) -> Op:
     """The last of those with the largest results, and so not the step of a loop's counter."""
-    return max(reversed(region.function.ops), key=lambda op: max(x.tile.size for x in op.results))
+    return max(
+        reversed(region.function.ops),
+        key=lambda op: max((x.tile.size for x in op.results), default=0),
+    )
 
 
 def _refuse_leftovers(program: frontend.Program, found: Partition, local: bool) -> None:
