@@ -150,3 +150,8 @@ def test_past_the_budget_code_is_plain_and_far_past_it_xla_runs_the_region():
     assert "plain code" in "".join(outline(plans[1]))
     reason = reason_to_decline(chain, shaped(300, 300), target=with_allowance(-0.1), is_whole=True)
     assert "its budget is" in reason
+
+
+def test_a_total_does_not_take_the_threads_from_the_long_row_that_reads_it():
+    *_, last = plan_for(lambda x: x - x.sum(), shaped(2_000_000)).groups()
+    assert last.extents == (1, 2_000_000) and last.schedule.grain

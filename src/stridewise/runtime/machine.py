@@ -34,7 +34,8 @@ def host() -> Processor:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:
         features = ""
-    name = llvm.get_host_cpu_name()
+    # SSE4a has no AVX encoding, and one of its shuffles among AVX code takes a hundred cycles.
+    features, name = features.replace("+sse4a", "-sse4a"), llvm.get_host_cpu_name()
     if name.startswith("znver") and name >= "znver3":
         features += ",+fast-gather"  # LLVM avoids them here, but its lane-by-lane code is slower
     return Processor(llvm.get_process_triple(), name, features)

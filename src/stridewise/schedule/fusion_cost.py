@@ -66,4 +66,4 @@ def _is_one_tile(group: Group) -> bool:
     Then it has one thread, and its rings are whole arrays, which no later reader will spare.
     """
     is_far = any(gaps[-1] is None for gaps in group.distances.values())
-    return is_far and math.prod(group.extents[:-1]) == 1 and not group.per_row
+    return is_far and math.prod(group.extents[:-1]) == 1
