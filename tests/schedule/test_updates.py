@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from planning import SERVER, plan_for, planned, shaped, with_layout
+from planning import SERVER, loop_of, plan_for, planned, shaped, with_layout
 from support import noise
 
 import stridewise as sw
@@ -13,6 +13,7 @@ from stridewise.pipeline import gpu
 from stridewise.report.summary import bytes_moved
 from stridewise.schedule.data import Layout
 from stridewise.schedule.plan import Loop
+from stridewise.stages.bounds import reduced_bounds
 
 TRIPS = 12
 
@@ -191,3 +192,24 @@ def test_the_steps_between_saves_and_tests_are_blocked_in_time(fn, counts):
     plan = plan_for(fn, shaped(5000, 5000), shaped(dtype="int32"))
     loops = [step for each in plan.nested() for step in each.steps if isinstance(step, Loop)]
     assert max(loop.time_blocks[0].depth for loop in loops) >= 3
+
+
+def masked_products(values, columns, x, starts):
+    def row(k):
+        places = jnp.arange(len(values))
+        mask = (places >= starts[k]) & (places < starts[k + 1])
+        return jnp.where(mask, values, 0) @ jnp.exp(x)[jnp.where(mask, columns, 0)]
+
+    return lax.map(row, jnp.arange(len(starts) - 1))
+
+
+@pytest.mark.parametrize("first", [0.5, np.inf])
+@pytest.mark.parametrize("starts", [[0, 7, 7, 50, 30], [0, 90, 90, 90, 90]])
+def test_a_sum_of_masked_gathers_visits_its_mask_and_still_sees_what_is_outside(first, starts):
+    x, columns = noise(20), np.arange(90, dtype=np.int32) % 19 + 1
+    x[0] = first
+    args = noise(90), columns, x, np.array(starts, np.int32)
+    loop = loop_of(planned(masked_products, *args, target=SERVER))
+    stages = [stage for plan in loop.plans for group in plan.groups() for stage in group.stages]
+    long = [stage for stage in stages if stage.visits >= 90]
+    assert long and all(reduced_bounds(stage.body) for stage in long)

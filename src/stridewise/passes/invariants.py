@@ -12,7 +12,7 @@ from stridewise.passes.elementary import ELEMENTARY
 
 INVARIANTS = Rules()
 
-_COSTLY = {*ELEMENTARY.by_kind, ops.reduce, ops.reduce_window, ops.dot, ops.for_}
+_COSTLY = {*ELEMENTARY.by_kind, ops.gather, ops.reduce, ops.reduce_window, ops.dot, ops.for_}
 _COSTLY -= {ops.sign, ops.is_finite}
 
 

@@ -23,6 +23,7 @@ from stridewise.passes.legalize import legalize
 from stridewise.passes.legalize.short_axes import SHORT_AXES, SHORT_LOOPS
 from stridewise.passes.legalize.variadic import RACING, VARIADIC
 from stridewise.passes.masked_loops import MASKED_LOOPS
+from stridewise.passes.masked_sums import MASKED_SUMS
 from stridewise.passes.periodic_branches import PERIODIC_BRANCHES
 from stridewise.passes.repeated_loops import share_loops
 from stridewise.passes.rerolling import reroll
@@ -53,6 +54,7 @@ def simplify(function: Block, trace: Trace = untraced, *liberties: Rules) -> Blo
     if liberties:  # the loops of a tile kernel have only tiles to update
         rules = Rules(CANONICALIZE, SPARSE_SUMS, MASKED_LOOPS, INVARIANTS)
         function = trace("updates", branch_on_guards(rewrite(function, rules), rules))
+        liberties = *liberties, MASKED_SUMS, INVARIANTS
     rules = Rules(CANONICALIZE, *liberties, PERIODIC_BRANCHES, VARIADIC, SHORT_AXES, DECOMPOSE)
     function = trace("decompose", rewrite(function, rules))
     return trace("contract", contract(function))

@@ -98,6 +98,8 @@ def support(term: Term, neutral: Term, depth: int = DEEPEST_SUPPORT) -> list[Exp
             for condition, (kept, other) in (guard, arms), (1 - guard, arms[::-1]):
                 if isinstance(other, Const) and other.detail.array == neutral.detail.array:
                     return [*ix.conjuncts(condition), *support(kept, neutral, depth - 1)]
+        case terms.Indexed((x,)) if is_zero and x.within(0, 1):
+            return [*ix.conjuncts(ix.nonnegative(x - 1))]
         case Read(Stage() | terms.Func() as source, index) if not isinstance(
             source.body, Reduction
         ):

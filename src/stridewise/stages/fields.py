@@ -184,6 +184,8 @@ def _outlined(stage: Stage) -> list[Stage]:
     for k, masked in enumerate(reduction.elements):
         element = masked.children[0] if reduced_bounds(reduction) else masked
         exprs = (x for term in terms.walk(element) for x in term.exprs)
+        if element is not masked:  # a gather has no edges, and apart it could lose its bounds
+            exprs = (x for x in exprs if not terms.is_data(x))
         if any(ix.slope(x, REDUCTION_VARIABLE) is None for x in exprs):
             body = terms.substitution({REDUCTION_VARIABLE: position[-1]})(element)
             rows.append(Stage((*stage.spans, range(reduction.count.hi)), body))
