@@ -111,6 +111,13 @@ def test_elements_that_meet_are_no_batch(step):
     assert 0 not in carry
 
 
+def test_a_scan_from_constants_is_one_launch():
+    program = program_of(filtered, series := shaped(100_000))
+    assert len(program.launches()) == 1
+    schedule = schedule_of(program.plan)
+    assert schedule_of(planned(filtered, series, schedule=schedule)) == schedule
+
+
 def test_part_of_an_axis_is_no_batch():
     def fn(x):
         return lax.fori_loop(0, 9, lambda t, x: lax.dynamic_update_slice(x, x[1:41, :1], (0, t)), x)

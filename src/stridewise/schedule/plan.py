@@ -221,6 +221,13 @@ class Loop(_ControlStep):
     overwrites: bool = False  # whether a result is in the memory of its initial value
     team: int = 0  # these two are as in its schedule
     batch_axes: int = 0
+    prologue: list[Group] = field(default_factory=list)  # makes initials, in the loop's own kernel
+
+    @property
+    def reads(self) -> list[Source]:
+        made = [array for group in self.prologue for array in group.writes]
+        before = (source for group in self.prologue for source in group.reads)
+        return [*before, *(source for source in self.control.reads if source not in made)]
 
     @property
     def count(self) -> int | Array | None:

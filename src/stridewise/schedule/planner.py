@@ -20,7 +20,7 @@ from stridewise.schedule.fusion import AnyOpenGroup, Judge, OpenGroup
 from stridewise.schedule.gpu import kernels
 from stridewise.schedule.gpu.grouping import OpenKernel
 from stridewise.schedule.gpu.mapping import with_points
-from stridewise.schedule.gpu.resident import Residence
+from stridewise.schedule.gpu.resident import Residence, absorb_prologues
 from stridewise.schedule.grouping import Dependences, in_order
 from stridewise.schedule.plan import Branch, Group, Loop, Plan, Step, TimeBlock
 from stridewise.schedule.reuse import find_reuses, may_overwrite
@@ -80,6 +80,7 @@ class Planner:
                 everything = terms.read(result, ix.position(result.shape))
                 copies += fields_of(plan.results[j], everything, [])
         plan.steps += self._copying(copies, plan)
+        absorb_prologues(plan)
         return plan
 
     def time_block(self, depth: int, body: Plan) -> TimeBlock:
@@ -234,6 +235,9 @@ def schedule_of(
             step.batch_axes,
         )
 
-    steps = (step for step in plan.steps if not isinstance(step, Group) or step.schedule.stages)
+    every = (
+        x for step in plan.steps for x in (*(step.prologue if isinstance(step, Loop) else ()), step)
+    )
+    steps = (step for step in every if not isinstance(step, Group) or step.schedule.stages)
     layout = plan.block.source.graph.layout
     return BlockSchedule(layout, tuple(map(scheduled, steps)), plan.block.recomputed)

@@ -7,6 +7,8 @@ groups one after another, with a barrier between them if it is a block.
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +19,7 @@ from stridewise.ir.ops import WARP
 from stridewise.schedule.gpu.independence import BatchAxis, batch_axes, extent_of
 from stridewise.schedule.gpu.points import MOST_ARRAYS, MOST_THREADS, SHARED_BYTES, team_of
 from stridewise.schedule.gpu.sequences import Action, LoopSequence, Repeat, selector_of, walk
-from stridewise.schedule.plan import Group, Loop, Nest
+from stridewise.schedule.plan import Group, Loop, Nest, Plan
 from stridewise.stages import terms
 from stridewise.stages.stage import LARGEST_LOCAL, Stage
 from stridewise.stages.terms import Array, Reduction, Source
@@ -204,3 +206,24 @@ def residences(loop: Loop) -> Iterator[Residence]:
 def _width(sweep: Sweep) -> int:
     """The threads that it could keep busy."""
     return math.prod(sweep.free) * max(map(team_of, sweep.group.stages))
+
+
+def absorb_prologues(plan: Plan) -> None:
+    """A group that only makes what a resident loop's teams start from moves into their kernel."""
+    for group, loop in itertools.pairwise([*plan.steps]):
+        if not (isinstance(group, Group) and isinstance(loop, Loop) and loop.team):
+            continue
+        uses = [*plan.results, *(source for step in plan.steps for source in step.reads)]
+        is_light = not any(stage.is_update or stage.is_reduction for stage in group.stages)
+        if not (is_light and all(x in loop.initials and uses.count(x) == 1 for x in group.writes)):
+            continue
+        before, after = (
+            Residence(each, loop.team, loop.batch_axes)
+            for each in (loop, dataclasses.replace(loop, prologue=[group]))
+        )
+        started = (after.sequence.carries[loop.initials.index(x)] for x in group.writes)
+        fits = len(after.private) == len(before.private) + len({*group.writes})
+        fits &= all(map(after.is_private, (*group.writes, *started)))
+        if fits and before.extents == after.extents and not after.objection():
+            loop.prologue = [group]
+            plan.steps.remove(group)

@@ -104,7 +104,9 @@ class LoopSequence:
         """A carry that is not updated in place is made beside its home, and then copied there."""
         trip = loop.time_blocks[-1]
         self.is_complete &= trip.depth == 1
-        before = [x for pair in zip(carries, loop.initials, strict=True) for x in self.copy(*pair)]
+        before = [*loop.prologue]
+        for carry, initial in zip(carries, loop.initials, strict=True):
+            before += self.copy(carry, initial)
         self._share(trip.body.arguments, carries)
         for k in loop.in_place:
             self._share([trip.body.results[k]], [carries[k]])
