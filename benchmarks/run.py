@@ -23,6 +23,7 @@ import peers
 from matplotlib.figure import Figure
 from programs import PROGRAMS
 from science import SCIENCE
+from unstructured import UNSTRUCTURED
 from workloads import WORKLOADS
 
 import stridewise as sw
@@ -176,10 +177,12 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", help="default: all")
     parser.add_argument("--programs", action="store_true", help="the varied programs")
     parser.add_argument("--science", action="store_true", help="those of docs/legalization.md")
+    parser.add_argument("--unstructured", action="store_true", help="particles, meshes, matrices")
     parser.add_argument("--plot", metavar="FILE", help="draw the workloads' results")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
     suite = SCIENCE if options.science else PROGRAMS if options.programs else WORKLOADS
+    suite = UNSTRUCTURED if options.unstructured else suite
     if unknown := set(options.names) - set(suite):
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(suite)}")
     if options.measure:

@@ -152,13 +152,18 @@ def flattened(x, edges):
     return x.at[edges.ravel()].add(jnp.repeat(jnp.tanh(x[edges].sum(1)), 2, axis=0))
 
 
+def transposed(x, edges):
+    planes, (i, j) = x.T, edges.T
+    return planes.at[:, i].add(jnp.tanh(jnp.stack([plane[j] for plane in planes])))
+
+
 def deposit_and_gather(x, edges):
     cell, weight = edges[:, 0] & 63, (edges[:, 1] & 7) * 0.125
     grid = jnp.zeros(65).at[cell].add(1 - weight).at[cell + 1].add(weight)
     return x.at[cell, 0].add((1 - weight) * grid[cell] + weight * grid[cell + 1])
 
 
-@pytest.mark.parametrize("fn", [joined, flattened, deposit_and_gather])
+@pytest.mark.parametrize("fn", [joined, flattened, transposed, deposit_and_gather])
 def test_nothing_is_stored_for_each_element_of_a_list(fn):
     assert largest_stored(plan_for(fn, shaped(900, 3), shaped(10**6, 2, dtype="int32"))) < 10**5
     args = noise(70, 3), integers(-80, 80, 300, 2)

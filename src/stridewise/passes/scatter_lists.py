@@ -1,4 +1,4 @@
-"""Scatters whose list of updates hides its structure: flattened, joined, or numbered by runs.
+"""Scatters whose list of updates hides its structure: transposed, flattened, joined or in runs.
 
 `segment_sum` takes one flat list, so programs ravel and concatenate what they have computed. With
 the structure back, the scatter shares the loop that computes its updates.
@@ -25,13 +25,14 @@ from stridewise.ir import (
     limits,
     ops,
 )
-from stridewise.passes.building import element, repeat, with_window
+from stridewise.passes.building import element, move_axis, repeat, with_window
 from stridewise.passes.combiners import commutative_kind, identity, reduced_by
 from stridewise.passes.formula import Formula
 from stridewise.passes.rowwise import Rowwise, with_added_axes
 
 SCATTER_LISTS = Rules()
 
+FEW_FIELDS = 8
 MOST_PARTS = 32  # of one list, each of which gets code of its own
 
 
@@ -59,6 +60,31 @@ def _is_data(value: Value) -> bool:
         seen |= fresh
         pending += fresh
     return False
+
+
+@SCATTER_LISTS.on(ops.scatter)
+def put_fields_last(b: Builder, op: Op) -> Value | None:
+    """x.at[:, i].add(v) = x.T.at[i].add(v.T).T, where v is no smaller than x and has few fields."""
+    if len(op.results) > 1 or op["batch_axes"] or op["window_axes"] != (0,):
+        return None
+    operand, indices, updates = op.operands
+    (fields, *others), rank = updates.shape, len(operand.shape)
+    if op["dropped_axes"] != tuple(range(1, rank)) or 0 in op["start_axes"] or not others:
+        return None
+    is_long = 0 < fields <= FEW_FIELDS < others[0] and updates.tile.size >= operand.tile.size
+    if not (is_long and _is_data(indices)):
+        return None
+    result = _scatter(
+        b,
+        op,
+        move_axis(b, operand, 0, rank - 1),
+        indices,
+        move_axis(b, updates, 0, len(others)),
+        window_axes=(len(others),),
+        dropped_axes=tuple(range(rank - 1)),
+        start_axes=tuple(axis - 1 for axis in op["start_axes"]),
+    )
+    return move_axis(b, result, rank - 1, 0)
 
 
 @SCATTER_LISTS.on(ops.scatter)

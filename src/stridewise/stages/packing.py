@@ -23,7 +23,9 @@ from stridewise.target import Target
 BLOCK = 16  # bytes within which a shuffle is cheap; a lane loads at most so many at once
 LONGEST_RECORD = 16  # fields
 
-_Field: TypeAlias = tuple[Source, Index]  # an array, and constants along its last axes
+_Field: TypeAlias = tuple[
+    Source, Index, Index
+]  # an array, and constants along its first and last axes
 _Gather: TypeAlias = tuple[Shape, DType, Index]  # the other axes, and the index along them
 
 
@@ -42,8 +44,10 @@ def pack_gathers(stages: list[Stage], others: Sequence[Node], target: Target) ->
 
 
 def _split(source: Source, index: Index) -> tuple[_Gather, _Field]:
-    count = max((k + 1 for k, x in enumerate(index) if not x.is_constant), default=0)
-    return (source.shape[:count], source.dtype, index[:count]), (source, index[count:])
+    moving = [k for k, x in enumerate(index) if not x.is_constant] or [0]
+    first, stop = moving[0], moving[-1] + 1
+    gather = source.shape[first:stop], source.dtype, index[first:stop]
+    return gather, (source, index[:first], index[stop:])
 
 
 def _gathers(readers: Iterable[Stage]) -> dict[_Gather, dict[_Field, None]]:
@@ -64,10 +68,10 @@ def _pays(fields: Sequence[_Field], rows: int, visits: int, target: Target) -> b
     if itemsize < 4 or not 1 < len(fields) <= LONGEST_RECORD:
         return False
     at_once, nbytes = BLOCK // itemsize, rows * _length(fields) * itemsize
-    loads = {(source, at[:-1], at and at[-1].constant // at_once) for source, at in fields}
+    loads = {(x, plane, at[:-1], at and at[-1].constant // at_once) for x, plane, at in fields}
     saved = (len(loads) - -(-len(fields) // at_once)) * rates.lane
     if nbytes > target.cache:
-        lines = len({source for source, _ in fields}) - -(-len(fields) * itemsize // ops.CACHE_LINE)
+        lines = len({field[:2] for field in fields}) - -(-len(fields) * itemsize // ops.CACHE_LINE)
         saved += lines * rates.jump / 4
     byte = rates.memory_byte if nbytes > target.shared_cache else rates.shared_byte
     return visits * saved > 3 * nbytes * byte + rows * len(fields) * rates.lane + rates.call
@@ -83,12 +87,12 @@ def _packed(
     stages: list[Stage], readers: Sequence[Stage], fields: list[_Field], gathers: list[_Gather]
 ) -> list[Stage]:
     rows, dtype, _ = gathers[0]
-    records, sources = Array((*rows, _length(fields)), dtype), [source for source, _ in fields]
+    records, sources = Array((*rows, _length(fields)), dtype), [field[0] for field in fields]
     records.op, here, fillers = readers[0].op, ix.position(rows), []
     for number in range(records.shape[-1]):
-        source, at = fields[min(number, len(fields) - 1)]
+        source, plane, at = fields[min(number, len(fields) - 1)]
         store = Store(records, (*here, ix.const(number)))
-        fillers.append(Stage(spans_of(rows), terms.read(source, (*here, *at)), store))
+        fillers.append(Stage(spans_of(rows), terms.read(source, (*plane, *here, *at)), store))
         fillers[-1].after = tuple(sources)  # so that all fields are stored together
 
     def fetch(source: Source, index: Index) -> Term:

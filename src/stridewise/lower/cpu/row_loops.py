@@ -224,9 +224,14 @@ class RowEmitter:
         width = min(self._width(row), 1 << len(row.span).bit_length() - 1)
         start = row.start
         if width > 1 and ix.slope(view.address(index), ROW) and ROW not in row.guard.names:
-            with frame.loop(start, row.stop - width + 1, width) as x:
-                self._vector(row, frame.fix(x, row.span.start, row.span.stop - width), width)
-            start = row.stop - ix.mod(ix.maximum(row.stop - start, 0), width)
+            # A scatter's code is short, so it may have a version for each half of the last width.
+            for lanes in (
+                width >> k for k in range(width.bit_length() - 1 if row.is_scatter else 1)
+            ):
+                with frame.loop(start, row.stop - lanes + 1, lanes) as x:
+                    self._vector(row, frame.fix(x, row.span.start, row.span.stop - lanes), lanes)
+                if (start := row.stop - ix.mod(ix.maximum(row.stop - start, 0), lanes)) is row.stop:
+                    break
         elif row.is_interleaved and len(row.span) >= INTERLEAVED * SHORTEST_PART:
             start = self._interleaved(row)
         if start is not row.stop:
