@@ -152,7 +152,8 @@ def test_explain(cli):
     assert cli("explain", "p.mlir", "--all")[1].endswith("Left to XLA: none\n")
 
 
-def test_profile(cli, tmp_path):
+def test_profile(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("stridewise.report.table.LEAST_SHARE", 0)
     text = stablehlo(lambda x: jnp.fft.fft(jnp.tanh(x) * jnp.roll(x, 1)), noise(256, 256))
     (tmp_path / "q.mlir").write_text(text)
     line = 1 + text[: text.index("stablehlo.fft")].count("\n")

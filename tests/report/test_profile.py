@@ -11,7 +11,7 @@ from jax import lax
 from support import noise
 
 import stridewise as sw
-from stridewise.report import hlo, profiling, rates, xla_trace
+from stridewise.report import hlo, profiling, rates, table, xla_trace
 from stridewise.report.xla_trace import Mark
 
 N = 256
@@ -22,6 +22,7 @@ X = noise(N, N)
 def briefly(monkeypatch):
     monkeypatch.setattr(profiling, "SECONDS", 0.01)
     monkeypatch.setattr(rates, "COPIED", 1 << 20)
+    monkeypatch.setattr(table, "LEAST_SHARE", 0)  # so that no time decides which rows are shown
 
 
 def rows_by_line(found, fn):
@@ -70,9 +71,9 @@ def test_the_steps_of_one_kernel_are_counted_as_they_ran():
 
 
 def test_a_loop_of_tiny_steps_and_a_batch_of_tiles_are_timed_whole():
-    def fn(x, table, wanted):
+    def fn(x, edges, wanted):
         _, sums = lax.scan(lambda total, x: (total * 0.5 + x,) * 2, 0.0, x)
-        return sums, jnp.searchsorted(table, wanted)
+        return sums, jnp.searchsorted(edges, wanted)
 
     found = sw.profile(fn, noise(5000), np.sort(noise(1000)), noise(200_000))
     rows = rows_by_line(found, fn)

@@ -41,7 +41,7 @@ class TimedKernels(KernelMaker):
     def load(self, key: str, candidate: Candidate, region: Region) -> bridge.Lease:
         steps, place = estimates.of_steps(candidate.plan, candidate.target), splice.place_of(region)
         self._timed = [*_worth_timing(candidate.plan, steps)]
-        timers = [_Timer(BETWEEN_STEPS, place, "between loops", None)] if self._timed else []
+        timers = [_Timer(BETWEEN_STEPS, "", "between loops", None)] if self._timed else []
         for number, step in enumerate(self._timed, FIRST_TIMER):
             line, *others = estimates.lines_of([steps[x] for x in estimates.within(step)]) or [
                 place
