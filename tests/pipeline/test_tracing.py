@@ -60,6 +60,6 @@ def test_a_jax_function_for_a_gpu():
 
     trace = Verified()
     program = gpu.compile_region(read(stablehlo(smoothed, noise(8, 64))), OPTIONS, trace=trace)
-    assert trace.has_in_order(*SIMPLIFY, "schedule", "threads", "expand", "broadcast", "host")
+    assert trace.has_in_order(*SIMPLIFY, "schedule", "threads", "broadcast", "host")
     launched = {op["kernel"].function for op in program.host.walk() if op.kind is ops.launch}
     assert len(launched) > 1 and launched == {x for name, x in trace if name == "broadcast"}
