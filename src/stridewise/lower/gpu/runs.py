@@ -8,7 +8,7 @@ from stridewise import index as ix
 from stridewise.index import Expr, Index
 from stridewise.ir import ops
 from stridewise.ir.ops import Kernel
-from stridewise.lower.gpu.block.collectives import reduce_runs
+from stridewise.lower.gpu.block.collectives import reduce_equal_keys
 from stridewise.lower.gpu.frame import KernelFrame, Operands
 from stridewise.lower.gpu.points import PointEmitter
 from stridewise.schedule.gpu.points import BLOCK, place_of, store_at
@@ -45,6 +45,6 @@ def _scatter(emitter: PointEmitter, stage: Stage, point: Index, exists: Expr) ->
     address = ix.select(guard, ix.flatten(index, stage.store.array.shape), ix.const(-1))
     new = frame.evaluator.value(body.children[1])
     key = frame.scalars.integer(address)
-    total, is_first = reduce_runs(b, body.detail, key, new, period_of(stage))
+    total, is_first = reduce_equal_keys(b, body.detail, key, new, period_of(stage))
     with b.when(b(ops.and_, is_first, frame.scalars.condition(guard))):
         emitter.update(stage, body, index, {body.children[1]: total})

@@ -159,7 +159,7 @@ def reduce_across_threads(b: Thread, combiner: Block, own: Elements, count: int)
     return result
 
 
-def reduce_runs(
+def reduce_equal_keys(
     b: Thread, kind: OpKind, key: Value, value: Value, period: int
 ) -> tuple[Value, Value]:
     """A run is lanes, `period` apart, that have one key. This gives the combined values from a lane
