@@ -111,6 +111,32 @@ def test_layers_apply_each_update_once():
     assert inverted > 200
 
 
+def test_rotations_by_other_axes_invert_in_one_layer():
+    rng, inverted = random.Random(7), 0
+    for _ in range(150):
+        shape = tuple(rng.randint(2, 6) for _ in range(3))
+        q, i, j = ix.position(shape)
+        rows, columns = shape[1] + rng.randint(0, 2), shape[2] + rng.randint(0, 2)
+        shift, _ = random_expr(rng, shape[:1], 2)
+        digits = [
+            (q, shape[0]),
+            (ix.mod(i + shift, rows), rows),
+            (ix.mod(j + i + rng.randint(-3, 3) * q, columns), columns),
+        ]
+        rng.shuffle(digits)
+        index, size = ix.flatten(*zip(*digits, strict=True)) + rng.randint(-9, 9), 200
+        if not (layers := ix.invert((index,), shape, (size,), 1)):
+            continue
+        written, *sources = (
+            ix.tabulate(x, (size,)) for x in (layers[0].written, *layers[0].source)
+        )
+        found = {(tuple(x[to] for x in sources), to) for to in np.flatnonzero(written)}
+        landings = np.ndenumerate(ix.tabulate(index, shape))
+        assert found == {(at, to) for at, to in landings if 0 <= to < size}, index
+        inverted += 1
+    assert inverted > 130
+
+
 def test_a_tile_that_wraps_a_row_never_collides():
     i, j = ix.position((120, 18000))
     assert len(ix.invert((127 + i + 128 * j,), (120, 18000), (10**7,), 1)) == 1

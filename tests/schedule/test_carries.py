@@ -86,3 +86,40 @@ def test_a_storage_that_loses_elements_is_refused(fields, cause):
         from_text(
             f"BlockSchedule(layout=Layout(carries=(Storage(shape=(6,), {fields}),)), steps=())"
         )
+
+
+def is_dense(plan):
+    """Whether every update has become a formula for each element."""
+    return not any(stage.is_update for group in plan.groups() for stage in group.stages)
+
+
+@pytest.mark.parametrize("shape", [(27, 29), (26, 30)])
+@pytest.mark.parametrize("is_flat", [False, True])
+@pytest.mark.parametrize("how", ["set", "add"])
+def test_colours_that_are_lists_of_places_are_dense_loops(shape, is_flat, how):
+    i, j = np.indices(shape)
+    inner = (i > 0) & (j > 0) & (i < shape[0] - 1) & (j < shape[1] - 1)
+
+    def fn(u):
+        for colour in 0, 1:
+            i_, j_ = np.nonzero(inner & ((i + j) % 2 == colour))
+            places = [(i_ + di, j_ + dj) for di, dj in ((0, 0), (-1, 0), (1, 0), (0, 1))]
+            here, *near = [np.ravel_multi_index(x, shape) for x in places] if is_flat else places
+            u = getattr(u.at[here], how)(sum(u[x] for x in near) / 4)
+        return u
+
+    u = noise(*shape)
+    assert is_dense(planned(fn, u.ravel() if is_flat else u, schedule=with_layout(Layout(4))))
+
+
+@pytest.mark.parametrize("records", [False, True])
+def test_a_push_round_a_periodic_box_is_a_dense_loop(records):
+    ny, nx, shifts = 13, 14, np.array([(0, 0), (1, 0), (-1, 1), (0, -1), (2, 1)])
+
+    def fn(f):
+        cell, q = jnp.arange(ny * nx)[:, None], jnp.arange(5)
+        to = (cell // nx + shifts[:, 0]) % ny * nx + (cell + shifts[:, 1]) % nx
+        old, new = ((6 * x + q if records else ny * nx * q + x) for x in (cell, to))
+        return f.at[new].set(2 * f[old])
+
+    assert is_dense(planned(fn, noise(6 * ny * nx), schedule=with_layout(Layout(4))))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from stridewise.index.algebra import (
     all_of,
@@ -13,11 +14,12 @@ from stridewise.index.algebra import (
     equal,
     floordiv,
     inside,
+    less,
     mod,
     select,
     substitute,
 )
-from stridewise.index.expr import FALSE, ZERO, Expr, Lookup, Var, atoms_in, variable
+from stridewise.index.expr import FALSE, ZERO, Atom, Expr, Lookup, Mod, Var, atoms_in, variable
 from stridewise.index.pieces import (
     Box,
     Piece,
@@ -31,6 +33,8 @@ from stridewise.index.pieces import (
 from stridewise.index.space import Index, Shape, axis_name, flatten, position, rejoined
 
 MOST_PIECES = 40
+
+A = TypeVar("A", bound=Atom)
 
 
 @dataclass(frozen=True)
@@ -55,13 +59,28 @@ def nested(x: Expr) -> list[tuple[Var, int]] | None:
     terms = [(atom, scale) for atom, scale in x.terms if isinstance(atom, Var)]
     if any(atom.names for atom, _ in x.terms if not isinstance(atom, Var)):
         return None
-    terms.sort(key=lambda term: abs(term[1]))
-    span = 0
-    for atom, scale in terms:
+    return _nesting(terms)
+
+
+def _nesting(terms: Iterable[tuple[A, int]]) -> list[tuple[A, int]] | None:
+    span, ordered = 0, sorted(terms, key=lambda term: abs(term[1]))
+    for atom, scale in ordered:
         if abs(scale) <= span:
             return None
         span += abs(scale) * (atom.hi - atom.lo)
-    return terms[::-1]
+    return ordered[::-1]
+
+
+def _read_off(
+    digits: Iterable[tuple[A, int]], rest: Expr
+) -> tuple[list[Expr], list[tuple[A, Expr]]]:
+    """The conditions under which nested terms sum to `rest` above their least, and their values."""
+    conditions, values = [], []
+    for atom, scale in digits:
+        steps, rest = floordiv(rest, abs(scale)), mod(rest, abs(scale))
+        conditions.append(inside(steps, 0, atom.hi - atom.lo + 1))
+        values.append((atom, steps + atom.lo if scale > 0 else atom.hi - steps))
+    return [*conditions, equal(rest, 0)], values
 
 
 def invert(index: Index, domain: Shape, target: Shape, most_layers: int) -> list[Layer] | None:
@@ -99,6 +118,8 @@ def _solve(part: Piece, here: Sequence[Expr], most_layers: int) -> list[_Solutio
     is_ragged = len(pieces) > 2 or not all(x.is_affine for p in pieces for x in p.exprs)
     if is_ragged and (staggered := _solve_staggered(part, here)):
         return [staggered]
+    if is_ragged and (rotated := _solve_rotated(part, here)):
+        return [rotated]
     if len(pieces) > 2 and (digits := _solve_by_digits(part, here, most_layers)):
         return digits
     solutions: list[_Solution] = []
@@ -130,12 +151,9 @@ def _solve_affine(piece: Piece, here: Sequence[Expr]) -> _Solution | None:
                 break
         else:
             return None
-        rest = wanted - substitute(known, values) - (x - known).lo
-        for atom, scale in terms:
-            steps, rest = floordiv(rest, abs(scale)), mod(rest, abs(scale))
-            conditions.append(inside(steps, 0, atom.hi - atom.lo + 1))
-            values[atom.detail] = steps + atom.lo if scale > 0 else atom.hi - steps
-        conditions.append(equal(rest, 0))
+        holding, found = _read_off(terms, wanted - substitute(known, values) - (x - known).lo)
+        conditions += holding
+        values.update((atom.detail, value) for atom, value in found)
     return _Solution(all_of(conditions), values) if len(values) == len(piece.box) else None
 
 
@@ -156,6 +174,61 @@ def _solve_staggered(piece: Piece, here: Sequence[Expr]) -> _Solution | None:
             exprs.append(x)
             wanted.append(place)
     return _solve_affine(Piece(piece.box, tuple(exprs)), wanted)
+
+
+def _solve_rotated(piece: Piece, here: Sequence[Expr]) -> _Solution | None:
+    """Axes that wrap by amounts that other axes decide, as in `(q, (i + shift(q)) % n)`.
+
+    Each variable and each remainder is a digit of the target. A remainder is undone once all but
+    one of its variables are known.
+    """
+    atoms = [*atoms_in(piece.exprs)]
+    is_mixed = any(isinstance(atom, Mod) and len(atom.names) > 1 for atom in atoms)
+    if not is_mixed or any(isinstance(atom, Lookup) for atom in atoms):
+        return None
+    values: dict[str, Expr] = {}
+    conditions: list[Expr] = []
+    pending = list(zip(piece.exprs, here, strict=True))
+    while pending:
+        for x, wanted in pending:
+            known, unknown = _parts(x, values)
+            if (steps := _undone(unknown, wanted - substitute(known, values), values)) is not None:
+                pending.remove((x, wanted))
+                break
+        else:
+            return None
+        condition, equations = steps
+        conditions.append(condition)
+        for x, wanted in equations:
+            if isinstance(atom := x.atom, Var):
+                values[atom.detail] = wanted
+            else:
+                pending.append((x, wanted))
+    return _Solution(all_of(conditions), values) if len(values) == len(piece.box) else None
+
+
+def _parts(x: Expr, values: Mapping[str, Expr]) -> tuple[Expr, Expr]:
+    """The terms that the known variables settle, and the others."""
+    known = Expr.intern(x.constant, tuple(t for t in x.terms if t[0].names <= values.keys()))
+    return known, x - known
+
+
+def _undone(
+    x: Expr, wanted: Expr, values: Mapping[str, Expr]
+) -> tuple[Expr, list[tuple[Expr, Expr]]] | None:
+    """One step in solving `x == wanted`: a condition, and what each of its parts must then be."""
+    if isinstance(remainder := x.atom, Mod):
+        known, unknown = _parts(remainder.dividend, values)
+        if not isinstance(var := unknown.atom, Var) or var.hi - var.lo >= remainder.detail:
+            return None
+        value = var.lo + mod(wanted - substitute(known, values) - var.lo, remainder.detail)
+        fits = inside(wanted, 0, remainder.detail), inside(value, var.lo, var.hi + 1)
+        return all_of(fits), [(unknown, value)]
+    digits = _nesting(x.terms)
+    if digits is None or not all(isinstance(atom, Var | Mod) for atom, _ in digits):
+        return None
+    conditions, found = _read_off(digits, wanted - x.lo)
+    return all_of(conditions), [(atom.expr, value) for atom, value in found]
 
 
 def _solve_unrolled(piece: Piece, here: Sequence[Expr], most_layers: int) -> list[_Solution] | None:
@@ -179,9 +252,9 @@ def _solve_by_digits(
     """Remove a division by writing its variable as `period * high + low`."""
     for name, span in piece.box.items():
         for period, phase in periods(piece.exprs, name):
-            if not 1 < period < len(span) or len(span) % period or span.start % period != phase:
+            if not 1 < period < len(span) or span.start % period != phase:
                 continue
-            high, low, count = name + "h", name + "l", len(span) // period
+            high, low, count = name + "h", name + "l", -(-len(span) // period)
             value = span.start + period * variable(high, 0, count - 1)
             value += variable(low, 0, period - 1)
             box = {n: s for n, s in piece.box.items() if n != name}
@@ -191,6 +264,9 @@ def _solve_by_digits(
             for solution in found or ():
                 digits = {n: solution.values.pop(n) for n in (high, low)}
                 solution.values[name] = substitute(value, digits)
+            if found and len(span) % period:  # the last lap is cut short
+                ends = (all_of((x.written, less(x.values[name], span.stop))) for x in found)
+                return [_Solution(end, x.values) for end, x in zip(ends, found, strict=True)]
             return found
     return None
 

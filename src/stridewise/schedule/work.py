@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -28,6 +29,7 @@ from stridewise.stages.terms import (
 )
 
 WIDEST = 64  # lanes of the longest vector that we emit, which LLVM cuts into registers
+MOST_ROW_VERSIONS = 3  # of a nest's row, beside the one that is right everywhere
 WIDEST_GAP = 8  # elements between lanes up to which loading the gap too beats loading each lane
 DIVISION = 5  # operations that a quotient or a remainder by a constant takes
 
@@ -72,6 +74,18 @@ def interior(box: Box) -> dict[str, range]:
     }
 
 
+def _without_versions(stage: Stage, box: Box, row: str) -> dict[str, range]:
+    """The outer axes that have so many formulas that most rows compute them all."""
+    guards = [term.exprs[0] for term in terms.walk(stage.body) if isinstance(term, Choice)]
+    found = {}
+    for name, span in box.items() if guards else ():
+        cuts = [span.start, *ix.cut_points(guards, name, span), span.stop]
+        lengths = sorted(stop - start for start, stop in itertools.pairwise(cuts))
+        if name != row and 4 * sum(lengths[-MOST_ROW_VERSIONS:]) < 3 * len(span):
+            found[name] = span
+    return found
+
+
 def measure(stage: Stage, *, per_row: bool, specialize: bool, vector_bytes: int) -> Work:
     """Without `specialize`, the tests for edges stay in the code, as they do when it is lowered."""
     box = box_of(stage.spans)
@@ -82,7 +96,7 @@ def measure(stage: Stage, *, per_row: bool, specialize: bool, vector_bytes: int)
     visited = typical_domain(stage)
     length = visited.get(row, 1)
     work = Work(row, length, math.prod(visited.values()) // length, visited)
-    inner = interior(box)
+    inner = interior(box) | _without_versions(stage, box, row)
     values = ix.narrowing(inner)
     general = terms.walk(stage.body)
     is_plain = all(x.is_affine for term in general for x in term.exprs)

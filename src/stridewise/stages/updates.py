@@ -14,6 +14,7 @@ from stridewise.stages import terms
 from stridewise.stages.bounds import moving_bounds, support, typical_extents
 from stridewise.stages.graph import Graph, is_small_part, whole_array
 from stridewise.stages.layout import digits_of
+from stridewise.stages.list_updates import by_target
 from stridewise.stages.scatters import Updates, push, push_scatter
 from stridewise.stages.stage import LARGEST_LOCAL
 
@@ -48,17 +49,23 @@ def define_scatter(graph: Graph, op: Op) -> None:
     # Updates that were flattened get their rows back, so that a source is known row by row.
     rows = sum(digits_of(index, domain), ())
     unflattened = ix.reshaped(ix.position(rows), rows, domain)
-    layers = ix.invert(ix.compose(index, unflattened), rows, shape, MOST_LAYERS if kind else 1)
+    in_rows, new = ix.compose(index, unflattened), terms.at(new, unflattened)
+    is_list = len(domain) == 1 and not any(map(terms.is_data, index))
+    is_list &= not all(x.is_affine for x in index)
+    placed = by_target(graph, new, in_rows, domain[0], shape) if is_list else None
+    # Updates that land on one place may come in any order if they commute, or are equal.
+    are_equal = placed and combiner.results == combiner.arguments[1:]
+    layers = ix.invert(in_rows, rows, shape, MOST_LAYERS if kind or are_equal else 1)
     if layers is not None and not _is_in_place(graph, operand, op.result, updates.tile.size):
         whole_windows = ix.all_of((ix.in_bounds(index, shape), 1 - fits)) is ix.FALSE
-        new, (fits,) = terms.at(new, unflattened), ix.compose([fits], unflattened)
+        (fits,) = ix.compose([fits], unflattened)
         for layer in layers:
             guard = (
                 layer.written
                 if whole_windows
                 else ix.all_of((layer.written, *ix.compose([fits], layer.source)))
             )
-            (combined,) = graph.combine(combiner, [old, terms.at(new, layer.source)])
+            (combined,) = graph.combine(combiner, [old, placed or terms.at(new, layer.source)])
             old = graph.settle(terms.choice(guard, combined, old), shape)
         graph.values[op.result] = old
     else:

@@ -15,13 +15,12 @@ from typing import NamedTuple
 from stridewise import index as ix
 from stridewise.index import Box, Expr
 from stridewise.lower.frame import View
-from stridewise.schedule.work import WIDEST
+from stridewise.schedule.work import MOST_ROW_VERSIONS, WIDEST
 from stridewise.stages import terms
 from stridewise.stages.fields import LONGEST_RECORD
 from stridewise.stages.terms import Choice, Const, Read, Reduction, Term
 
 ADDRESS_REGISTERS = 8  # that a row's loop has free for what it reads
-MOST_ROW_VERSIONS = 3
 MOST_STRETCHES = 4  # of a row, that get a loop of their own
 MOST_FIXED_VECTORS = 2  # in one edge
 
