@@ -104,6 +104,15 @@ def solves_at_each_step(x):
     return repeated(lambda y: lax.linalg.tridiagonal_solve(ones, 4 * ones, ones, y))(x[..., None])
 
 
+def total_of_a_stencil(x):
+    """The total alone has a batch axis, and each tile would have to run all of the stencil."""
+
+    def step(_, pair):
+        return pair[0] + pair[1], jnp.roll(pair[1], 1, (0, 1))
+
+    return lax.fori_loop(0, 3, step, (x, x))[0]
+
+
 def both_ways(x):
     return there_and_back(there_and_back(x).T).T
 
@@ -153,6 +162,7 @@ def test_tiles_give_the_same_results(fn, shape, runs):
         repeated(lambda x: x - x.mean()),
         repeated(lambda x: x * x[0] * x[:, :1]),
         lambda x: lax.while_loop(lambda x: (x < 1).any(), lambda x: x + 1, x),
+        total_of_a_stencil,
     ],
 )
 def test_elements_that_depend_on_each_other_are_not_tiled(fn):

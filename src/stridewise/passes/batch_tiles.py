@@ -106,7 +106,7 @@ def _with_run(
         extent = smallest.shape[axes[smallest]]
         is_turned = tiling.turns and any(math.prod(x.shape[k + 1 :]) > 1 for x, k in own.items())
         size = _size(members, extent, smallest.tile.size // extent, tiling, is_turned=is_turned)
-        if 2 * size <= extent:
+        if 2 * size <= extent and not _repeats_much(members, axes, size / extent):
             return [*before, _Run(members, axes, extent, size, is_turned), *after]
     return [loop, *rest]
 
@@ -121,6 +121,14 @@ def _size(members: Sequence[Op], extent: int, each: int, tiling: Tiling, *, is_t
     size = max(size, min(tiling.elements, SHORTEST) // each, 1)
     size = max(size, min(tiling.elements, SHORTEST_TURNED)) if is_turned else size
     return size - size % LANES if size > LANES else size
+
+
+def _repeats_much(members: Sequence[Op], axes: Axes, share: float) -> bool:
+    """Whether the carries with no batch axis, which every tile computes, outweigh its own."""
+    inner = Block(ops=[*members]).walk()
+    carries = [x for op in inner if op.kind in LOOPS for x in op.results]
+    own = share * sum(x.tile.size for x in carries if x in axes)
+    return any(x.tile.size > own for x in carries if x not in axes and x.tile.size > SHORTEST)
 
 
 def _feeders(earlier: Sequence[Op | _Run], used_later: set[Value]) -> set[Op]:

@@ -93,7 +93,8 @@ class Search:
             layout, before = dataclasses.replace(source.graph.layout, **choices), self.budget.spent
             if self.stager.tiled(source.site, layout) is not source.site.block:
                 plans += self._changed(draft, **choices)
-                if plans and not self.budget.allows(2 * (self.budget.spent - before)):
+                is_good = any(self.model.seconds(x) < self.xla_seconds / 2 for x in plans)
+                if is_good and not self.budget.allows(2 * (self.budget.spent - before)):
                     return self.pick(plans)
         with self._as_rival() if plans else contextlib.nullcontext():
             plans.insert(0, plain := self._filled(draft))
