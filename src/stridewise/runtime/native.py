@@ -22,7 +22,7 @@ IDLE_SECONDS = 5.0  # memory that was not used for a whole period this long goes
 
 _SOURCE = "".join(
     importlib.resources.files(__package__).joinpath(name).read_text()
-    for name in ("memory.ll", "handler.ll")
+    for name in ("memory.ll", "team.ll", "handler.ll", "launch.ll")
 )
 _SYMBOLS = (
     *(
@@ -99,7 +99,7 @@ def _start_releasing(release_idle: int) -> None:
 
 
 def handler() -> dict[str, int]:
-    """The addresses of what `handler.ll` and `memory.ll` export."""
+    """The addresses of what the `.ll` files here export."""
     return _handler().addresses
 
 
