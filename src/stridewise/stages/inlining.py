@@ -21,7 +21,7 @@ from stridewise.stages import terms
 from stridewise.stages.bounds import moving_bounds, positions_in
 from stridewise.stages.graph import Graph, is_small_part, is_view, only_moves
 from stridewise.stages.layout import SHORT_ROW, Layout, ShortAxes
-from stridewise.stages.stage import LARGEST_LOCAL, Control, Stage, Store, box_of, spans_of
+from stridewise.stages.stage import LARGEST_LOCAL, Control, Spans, Stage, Store, box_of, spans_of
 from stridewise.stages.terms import (
     REDUCTION_VARIABLE,
     Array,
@@ -64,7 +64,7 @@ def make_stages(graph: Graph, recomputed: Collection[Func]) -> dict[Stage, Func 
     inliner = _Inliner({*recomputed, *_copies(graph)}, graph.layout, _overwritten(graph))
     if (stages := inliner.run(roots)) is None:
         return None
-    return {stage: inliner.funcs.get(stage) for stage in _without_copies(stages)}
+    return {stage: inliner.funcs.get(stage) for stage in _without_copies(_without_repeats(stages))}
 
 
 def _copies(graph: Graph) -> list[Func]:
@@ -328,6 +328,22 @@ def is_recomputable(stage: Stage) -> bool:
         and all(isinstance(source, Array) for source in sources)
         and sum(min(source.nbytes, stage.nbytes) for source in sources) <= 2 * stage.nbytes
     )
+
+
+def _without_repeats(stages: list[Stage]) -> list[Stage]:
+    """Unrolling may give places the same formula: the corners of a cell share their coordinates."""
+    firsts: dict[tuple[Spans, Term], Stage] = {}
+    same: dict[Source, Stage] = {}
+    redirect = terms.Redirection(lambda source, index: terms.read(same.get(source, source), index))
+    for stage in stages:
+        if any(source in same for source in stage.reads):
+            stage.transform(redirect)
+        if (
+            not stage.store
+            and (first := firsts.setdefault((stage.spans, stage.body), stage)) is not stage
+        ):
+            same[stage] = first
+    return [stage for stage in stages if stage not in same]
 
 
 def _without_copies(stages: list[Stage]) -> list[Stage]:
