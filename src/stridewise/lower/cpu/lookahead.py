@@ -14,7 +14,7 @@ from stridewise.stages import terms
 from stridewise.stages.terms import Array
 from stridewise.target import Target
 
-AHEAD = 64  # elements
+AHEAD = 32  # elements
 ROWS_AHEAD = 16
 MOST_LINES = 8  # of a row; by then the hardware has seen the stream
 LEAST_CACHES = 4  # times a core's cache; from a smaller array, misses cost less than the hints

@@ -116,6 +116,9 @@ def _fits_twice(roots: Sequence[Term], name: str) -> bool:
     parts = [term for term in terms.walk(*roots) if not isinstance(term, Const)]
     if sum(_is_across(term, name) for term in parts) > 1:  # a transpose takes a register a row
         return False
+    reads = (term for term in parts if isinstance(term, Read) and name in term.names)
+    if sum(any(map(terms.is_data, read.exprs)) for read in reads) > 2:
+        return False  # gathers' misses overlap with arithmetic only if they come in short bursts
     uses = Counter(child for term in parts for child in term.children)
     return len(parts) < 32 or (len(parts) < 128 and sum(uses[term] > 1 for term in parts) <= 4)
 
