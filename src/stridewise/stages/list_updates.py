@@ -21,8 +21,9 @@ MOST_FUNCS = 48  # between the reads and the update; this recurses on them
 def by_target(graph: Graph, new: Term, index: Index, count: int, shape: Shape) -> Term | None:
     """The value of `count` updates as a function of their `index`, if that is all it needs."""
     places = [ix.variable(f"target{axis}", 0, n - 1) for axis, n in enumerate(shape)]
-    names = [name for place in places for name in place.names]
-    renamed = terms.substitution(dict(zip(names, ix.position(shape), strict=True)))
+    pairs = zip(places, ix.position(shape), strict=True)
+    names = {name: here for place, here in pairs for name in place.names}
+    renamed = terms.substitution(names)
     listed, funcs = frozenset().union(*(x.names for x in index)), set[Source]()
 
     def read(source: Source, at: Index) -> Term:
