@@ -42,7 +42,7 @@ def test_random_programs_have_no_fault(routes, count):
         ("algebra", "primitives/opt", 34, "wrong result"),
         ("transfer", "primitives/opt", 34, "wrong result"),
         ("canonicalize", "arrays/cpu", 66, "wrong result"),
-        ("rings", "stencils/cpu", 18, "wrong result"),
+        ("rings", "stencils/cpu", 3, "wrong result"),
         ("reuse", "updates/cpu", 1, "wrong result"),
         ("lanes", "arrays/cpu", 12, "crash"),
         ("hoisting", "calls/ways", 3, "hang"),

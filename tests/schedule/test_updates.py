@@ -12,6 +12,7 @@ import stridewise as sw
 from stridewise.pipeline import gpu
 from stridewise.report.summary import bytes_moved
 from stridewise.schedule.data import Layout
+from stridewise.schedule.gpu.resident import Residence
 from stridewise.schedule.plan import Loop
 from stridewise.stages.bounds import reduced_bounds
 
@@ -71,8 +72,13 @@ def looped(body):
 
 def bytes_in_loops(plan):
     """All that the loops move, without what comes before and after them."""
-    loops = [step for step in plan.steps if isinstance(step, Loop)]
-    return sum(bytes_moved(each.body) / each.depth for loop in loops for each in loop.time_blocks)
+    return sum(bytes_of_a_trip(step) for step in plan.steps if isinstance(step, Loop))
+
+
+def bytes_of_a_trip(loop):
+    if loop.team:  # one kernel makes all the trips, of the loops within it too
+        return Residence(loop, loop.team, loop.batch_axes).traffic() / TRIPS
+    return sum(bytes_moved(each.body) / each.depth for each in loop.time_blocks)
 
 
 def follows_the_update(fn, target=SERVER, rows=400):
