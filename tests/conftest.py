@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -13,6 +14,13 @@ os.environ["STRIDEWISE_CACHE_DIR"] = _CACHE = tempfile.mkdtemp(prefix="stridewis
 
 def pytest_unconfigure():
     shutil.rmtree(_CACHE, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """JAX's caches keep what earlier files made, and each collection would go through it all."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

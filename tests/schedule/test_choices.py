@@ -145,7 +145,7 @@ def test_past_the_budget_code_is_plain_and_far_past_it_xla_runs_the_region():
     def with_allowance(seconds):
         return dataclasses.replace(SERVER, compile_seconds=seconds)
 
-    plans = [plan_for(chain, shaped(300, 300), target=with_allowance(s)) for s in (60, 0.1)]
+    plans = [plan_for(chain, shaped(300, 300), target=with_allowance(s)) for s in (60, 0)]
     assert [all(g.schedule.specialize for g in plan.groups()) for plan in plans] == [True, False]
     assert "plain code" in "".join(outline(plans[1]))
     reason = reason_to_decline(chain, shaped(300, 300), target=with_allowance(-0.1), is_whole=True)

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax.scipy.ndimage import map_coordinates
 from planning import loop_of, plan_for, planned, shaped
 from support import noise
 
@@ -71,3 +72,13 @@ def test_the_parts_of_one_colour_share_a_stage():
         return u
 
     assert sum(len(group.stages) for group in planned(fn, noise(20, 40)).groups()) == 2
+
+
+def test_the_places_and_weights_of_an_interpolation_stay_out_of_memory():
+    def advect(u, v, ink):
+        y, x = jnp.indices(u.shape)
+        return [map_coordinates(field, [y - v, x - u], 1, mode="wrap") for field in (u, v, ink)]
+
+    plan = plan_for(advect, *3 * [shaped(2000, 2000)])
+    stored = {array for group in plan.groups() for array in group.writes}
+    assert [array.shape for array in stored - {*plan.results}] == [(2000, 2000, 4)]

@@ -55,6 +55,26 @@ def periodic_branch(w, x):
     w.let(f"lax.cond({due}, lambda: {updated(w, x)}, lambda: {x})", x, moved=True)
 
 
+def time_levels(w, x):
+    """A ring of levels, whose turn follows from the trip, from a carry, or from neither."""
+    count, axis = w.between(2, 4), w.pick((0, -1))
+    part = w.pick((":", ":", "1:", ":-1", "::2"))
+
+    def at(level):
+        return f"{level}, {part}" if axis == 0 else f"{part}, ..., {level}"
+
+    ring = w.assign(f"jnp.stack([{', '.join(str(w.like(x)) for _ in range(count))}], {axis})")
+    now = w.pick((f"t % {count}", "s[1]", "s[1]", f"t + {w.scalar()}"))
+    old = f"s[0].at[{at(now)}].get(mode='clip')"
+    new = f"s[0].at[{at(f'({now} + 1) % {count}')}].set(jnp.roll({old}, 1, {w.axis(x)}))"
+    new += w.pick(("", f".at[{at(now)}].max({x}[{part}])"))
+    turn = w.pick((f"(s[1] + 1) % {count}", "1 - s[1]", "s[1] + 1"))
+    stop = w.pick((w.between(1, 11), f"({w.scalar()}) % 12"))
+    trips = f"jnp.int32(0), jnp.int32({stop}), lambda t, s: ({new}, {turn})"
+    ring = w.assign(f"lax.fori_loop({trips}, ({ring}, jnp.int32(0)))[0]")
+    w.let(f"jnp.take({ring}, {w.scalar()}, {axis}, mode='clip')", x, moved=True)
+
+
 def moving_mask(w, x):
     def bound():
         at = f"lax.broadcasted_iota(jnp.int32, {x}.shape, {w.axis(x)})"
@@ -84,7 +104,7 @@ def masked_reduction(w, x):
 LITTLE = {arithmetic: 1, number: 1, periodic_stencil: 1, branch: 2, loop: 6} | dict.fromkeys(
     (
         *(small_update, guarded_update, split_cotangent, sparse_sum),
-        *(periodic_branch, masked_update, masked_reduction),
+        *(periodic_branch, time_levels, masked_update, masked_reduction),
     ),
     3,
 )

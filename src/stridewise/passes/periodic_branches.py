@@ -56,7 +56,7 @@ def _rhythm(body: Block, counter: Value, last: int) -> Rhythm | None:
         for op in body.ops
     ):
         return None
-    known = Block(ops=[*_makers(body.captures()), *body.ops])
+    known = Block(ops=[*makers(body.captures()), *body.ops])
     recovery = Recovery(known, exact_bits=0, ranges={counter: range(last + 1)})
     arms, exceptions = {}, list[tuple[int, int]]()
     for branch in branches:
@@ -72,7 +72,7 @@ def _rhythm(body: Block, counter: Value, last: int) -> Rhythm | None:
     return Rhythm(period, first % period, arms) if period >= SHORTEST_PERIOD else None
 
 
-def _makers(values: Sequence[Value]) -> list[Op]:
+def makers(values: Sequence[Value]) -> list[Op]:
     """The nearest ops that these integers come from, each after those that it uses."""
     order: dict[Op, None] = {}
     seen: set[Op] = set()
@@ -167,7 +167,7 @@ def split_counted_loop(b: Builder, loop: Op) -> Sequence[Value] | None:
         or not any(x.kind is ops.case for x in body.ops)
     ):
         return None
-    last = Recovery(Block(ops=_makers([stop])), exact_bits=0).expr(stop).hi - 1
+    last = Recovery(Block(ops=makers([stop])), exact_bits=0).expr(stop).hi - 1
     rhythm = _rhythm(body, body.arguments[0], last) if 0 < last < SAFE_RANGE else None
     if not rhythm or not _is_worth_blocking(loop, rhythm):
         return None

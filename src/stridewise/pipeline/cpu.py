@@ -14,6 +14,7 @@ from stridewise.passes.bins import few_bins
 from stridewise.passes.canonicalize import CANONICALIZE
 from stridewise.passes.contract import RECIPROCALS, contract
 from stridewise.passes.counted_loops import COUNT_LOOPS
+from stridewise.passes.cycles import CYCLES
 from stridewise.passes.decompose import DECOMPOSE
 from stridewise.passes.elementary import ELEMENTARY
 from stridewise.passes.guarded_updates import branch_on_guards
@@ -55,7 +56,9 @@ def simplify(function: Block, trace: Trace = untraced, *liberties: Rules) -> Blo
         rules = Rules(CANONICALIZE, SPARSE_SUMS, MASKED_LOOPS, INVARIANTS)
         function = trace("updates", branch_on_guards(rewrite(function, rules), rules))
         liberties = *liberties, MASKED_SUMS, INVARIANTS
-    rules = Rules(CANONICALIZE, *liberties, PERIODIC_BRANCHES, VARIADIC, SHORT_AXES, DECOMPOSE)
+    rules = Rules(
+        CANONICALIZE, *liberties, PERIODIC_BRANCHES, CYCLES, VARIADIC, SHORT_AXES, DECOMPOSE
+    )
     function = trace("decompose", rewrite(function, rules))
     return trace("contract", contract(function))
 

@@ -22,6 +22,9 @@ PLANNING_A_TERM = 0.3e-3
 CODE_AN_OPERATION = 0.2e-3
 LOWERING = 0.3  # of the time for code. The rest is LLVM's, which sees equal groups only once.
 
+OVERRUN = 2  # times the allowance
+CALLS = 1000  # that a simulation's step is taken to get
+
 
 class Budget:
     def __init__(self, function: Block, target: Target, xla_seconds: float = 0) -> None:
@@ -39,7 +42,7 @@ class Budget:
     @property
     def is_overrun(self) -> bool:
         """Whether even the plainest code would take far too long. The estimate is rough."""
-        return self.spent > 2 * self.allowed
+        return self.spent > OVERRUN * self.allowed
 
     def spend_on_planning(self, stages: Sequence[Stage]) -> None:
         self.spent += planning_seconds(stages)
@@ -49,7 +52,10 @@ class Budget:
         return int(self.allowed / max(code_seconds(plan.groups(), model), CODE_AN_OPERATION))
 
     def spend_on_code(self, function: Plan, model: CostModel) -> None:
-        """For as long as the code is over budget, the group that loses least goes unspecialized."""
+        """For as long as the code is over budget, the group that loses least goes unspecialized.
+
+        Code that soon repays its compilation goes only to prevent an overrun.
+        """
         self.spent += code_seconds(function.groups(), model)
         if self.spent <= self.allowed or model.target.gpu:
             return
@@ -65,8 +71,9 @@ class Budget:
                 if (saved := model.code(group) - model.code(group, specialize=False)) > 0:
                     savings.append((times * (after - before) / saved, group))
         self.spent -= code_seconds(function.groups(), model)
-        for _, group in sorted(savings, key=lambda pair: pair[0]):
-            if self.spent + code_seconds(function.groups(), model) <= self.allowed:
+        for gain, group in sorted(savings, key=lambda pair: pair[0]):
+            most = self.allowed * (OVERRUN if CALLS * gain > CODE_AN_OPERATION else 1)
+            if self.spent + code_seconds(function.groups(), model) <= most:
                 break
             group.schedule = dataclasses.replace(group.schedule, specialize=False)
         self.spent += code_seconds(function.groups(), model)

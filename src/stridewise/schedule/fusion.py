@@ -9,6 +9,7 @@ from stridewise import index as ix
 from stridewise.schedule.gpu.grouping import OpenKernel
 from stridewise.schedule.groups import arrange
 from stridewise.schedule.plan import Group
+from stridewise.stages.lists import is_gather
 from stridewise.stages.stage import Method, Node, Stage
 from stridewise.stages.terms import Array, Source, is_data
 
@@ -73,7 +74,7 @@ class OpenGroup:
         )
         if any(parts != stage.parts for parts in shared):
             return False  # together they would have one thread
-        if not reads_members and self._is_better_later(stage):
+        if not reads_members and (self._is_better_later(stage) or self._feeds_gathers(stage)):
             return False
         pairs = zip(stage.shape, self.largest.shape, strict=False)
         is_alike = all(abs(a - b) <= 8 + max(a, b) // 8 for a, b in pairs)
@@ -100,6 +101,29 @@ class OpenGroup:
         ]
         is_large = (x.is_serial and 4 * x.volume > stage.volume for x in scatters)
         return bool(scatters) and not any(is_large)
+
+    def _feeds_gathers(self, stage: Stage) -> bool:
+        """Whether all that it leads to waits for a gather from what the group writes.
+
+        Here it would go through memory, and in that gather's group it need not.
+        """
+        gathers = {
+            reader
+            for array in self.writers
+            for reader in self.readers[array]
+            if isinstance(reader, Stage) and reader.shape == stage.shape
+            if any(a.source is array and is_gather(a) for a in reader.accesses)
+        }
+        seen, pending = {stage}, [stage] if gathers else []
+        while pending:
+            if (last := pending.pop()).store:
+                return False
+            for reader in {*self.readers[last]} - gathers - seen:
+                if not isinstance(reader, Stage):
+                    return False
+                seen.add(reader)
+                pending.append(reader)
+        return bool(gathers)
 
     def _feeds_rows(self, stage: Stage) -> bool:
         """Whether a stage with whole rows reads this one, which has one element for each."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
@@ -189,24 +191,17 @@ def _count_memory(load: Load, group: Group, work_of: Callable[[Stage], Work]) ->
     for nest in group.nests:
         for stage in nest.stages:
             work = work_of(stage)
-            for touch in work.touches:
-                source = touch.source
-                if source in own or isinstance(source, Outside) or source.nbytes <= LARGEST_LOCAL:
+            for key, touch, stream, distances in _visits(work, rank):
+                if touch.source in own:
                     continue
                 is_first_store = touch.is_store and not _is_further_field(nest, stage)
-                if touch.is_random and source in stage.writes and not is_first_store:
+                if touch.is_random and touch.source in stage.writes and not is_first_store:
                     continue  # that store's traffic covers the whole record, read and written
-                span = max(
-                    (abs(s) * work.visited[name] for name, s in touch.steps.items()), default=0
-                )
-                key = source, touch.symbolic, touch.is_store, round(touch.offset / max(span, LINE))
-                stream = _stream(touch, work)
                 if key not in parts or stream.nbytes > parts[key].nbytes:
-                    stream.can_bypass = touch.is_store and can_bypass_cache(group, stage)
-                    parts[key] = stream
-                    _note_transposed(load, group, touch, work, stream)
-                if len(touch.steps) == rank and not (touch.is_random or touch.is_store):
-                    distances = _distances(touch, rank)
+                    parts[key] = copy.copy(stream)
+                    parts[key].can_bypass = touch.is_store and can_bypass_cache(group, stage)
+                    _note_transposed(load, group, touch, work, parts[key])
+                if distances:
                     planes[key].add(distances[0] - nest.lag)
                     read = [
                         h.plus(Interval(d, d)) for h, d in zip(nest.halo, distances, strict=True)
@@ -221,6 +216,20 @@ def _count_memory(load: Load, group: Group, work_of: Callable[[Stage], Work]) ->
         if len(found) > 1:
             load.reread += (jamming.planes_read(found, group.stride) - 1) * parts[key].nbytes
             load.depth += min(max(found) - min(found) + 1, 4 * len(found)) * key[0].dtype.itemsize
+
+
+@functools.lru_cache(maxsize=1024)  # a growing group asks about each stage again and again
+def _visits(work: Work, rank: int) -> list[tuple[_Part, Touch, Stream, list[int]]]:
+    """A stage's touches of large arrays. Plain reads along all axes have their distances too."""
+    found = []
+    for touch in work.touches:
+        if not isinstance(source := touch.source, Outside) and source.nbytes > LARGEST_LOCAL:
+            span = max((abs(s) * work.visited[name] for name, s in touch.steps.items()), default=0)
+            key = source, touch.symbolic, touch.is_store, round(touch.offset / max(span, LINE))
+            is_plain = len(touch.steps) == rank and not (touch.is_random or touch.is_store)
+            distances = _distances(touch, rank) if is_plain else []
+            found.append((key, touch, _stream(touch, work), distances))
+    return found
 
 
 def _stream(touch: Touch, work: Work) -> Stream:

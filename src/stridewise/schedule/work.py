@@ -46,7 +46,7 @@ class Touch:
     is_store: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Work:
     """`per_vector` counts events for each vector of a row, by their names in `Events`."""
 

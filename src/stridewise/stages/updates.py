@@ -14,6 +14,7 @@ from stridewise.stages import terms
 from stridewise.stages.bounds import moving_bounds, support, typical_extents
 from stridewise.stages.graph import Graph, is_small_part, whole_array
 from stridewise.stages.layout import digits_of
+from stridewise.stages.levels import in_one_level
 from stridewise.stages.list_updates import by_target
 from stridewise.stages.scatters import Updates, push, push_scatter
 from stridewise.stages.stage import LARGEST_LOCAL
@@ -32,9 +33,9 @@ def define_slice_update(graph: Graph, op: Op) -> None:
         graph.define_pointwise(op)
     else:
         index = tuple(start + i for start, i in zip(starts, ix.position(update.shape), strict=True))
-        base = graph.array(graph.term(operand), operand.shape)
-        graph.values[op.result] = push(
-            graph, base, Updates(graph.term(update), update.shape, index)
+        updates = Updates(graph.term(update), update.shape, index)
+        graph.values[op.result] = in_one_level(graph, operand, updates) or push(
+            graph, graph.array(graph.term(operand), operand.shape), updates
         )
 
 
@@ -69,7 +70,10 @@ def define_scatter(graph: Graph, op: Op) -> None:
             old = graph.settle(terms.choice(guard, combined, old), shape)
         graph.values[op.result] = old
     else:
-        graph.values[op.result] = push_scatter(graph, op, index, fits)
+        level = in_one_level(
+            graph, operand, Updates(graph.term(updates), domain, index, fits, combiner)
+        )
+        graph.values[op.result] = level or push_scatter(graph, op, index, fits)
 
 
 def define_masked(graph: Graph, op: Op) -> None:

@@ -173,14 +173,14 @@ def _as_array(given: Any, wanted: DType) -> NDArray | None:
 def _make_main(module: Any, function: Any) -> None:
     """XLA runs `main`. It refuses a module for an unknown op even in an unused function."""
     function.attributes["sym_visibility"] = ir.StringAttr.get("public")
-    while unused := [
-        other
-        for name, other in frontend.functions(module).items()
-        if other != function and name not in frontend.mentioned_symbols(module)
-    ]:
+    while True:
+        found, mentioned = frontend.functions(module), frontend.mentioned_symbols(module)
+        if not (
+            unused := [x for name, x in found.items() if x != function and name not in mentioned]
+        ):
+            break
         for other in unused:
             other.erase()
-    found = frontend.functions(module)
     if "main" in found and found["main"] != function:
         spare = max(found, key=len) + "_main"
         ir.SymbolTable.replace_all_symbol_uses("main", spare, module.operation)

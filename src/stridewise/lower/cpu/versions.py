@@ -29,10 +29,21 @@ def row_versions(roots: Sequence[Term], rows: Box) -> tuple[list[Box], bool]:
     """The large boxes of rows on which guards are settled, and whether they cover all rows."""
     guards = [term.exprs[0] for term in terms.walk(*roots) if isinstance(term, Choice)]
     tests = [atom.expr for atom in ix.atoms_in(guards) if isinstance(atom, ix.NonNegative)]
+    return _versions(tests, rows)
+
+
+def _versions(tests: Sequence[Expr], rows: Box) -> tuple[list[Box], bool]:
     pieces = sorted(ix.split(tests, rows, 100), key=lambda piece: -piece.volume)
     volume = sum(piece.volume for piece in pieces)
     large = [piece for piece in pieces[:MOST_ROW_VERSIONS] if 6 * piece.volume > volume]
-    return [piece.box for piece in large], len(large) == len(pieces)
+    boxes = [piece.box for piece in large]
+    if 3 * sum(piece.volume for piece in large) >= 2 * volume:
+        return boxes, len(large) == len(pieces)
+    # Many rows would get the general version. For those, only the most divided axis is tested.
+    name = max(rows, key=lambda name: len(ix.cut_points(tests, name, rows[name])))
+    others = {other: span for other, span in rows.items() if other != name}
+    coarser, covered = _versions([x for x in tests if name not in x.names], others)
+    return [*boxes, *({**rows, **box} for box in coarser)], covered
 
 
 def with_few_addresses(roots: Sequence[Term], rows: Box) -> Box | None:
