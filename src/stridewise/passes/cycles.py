@@ -5,20 +5,19 @@
                                                  u[0] = step(u[1])
                                              if n % 2: u[1] = step(u[0])
 
-Time levels and alternating branches are then known, so the loop can be fused and blocked in time.
-The turn may follow from the counter, or from integers that the loop carries and rotates.
+Time levels, and branches or shifts that alternate, are then known, so the loop can be fused and
+blocked in time. The turn may follow from the counter, or from integers that the loop carries.
 """
 
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from stridewise import index as ix
 from stridewise.index import Expr
-from stridewise.ir import Block, Builder, Op, Rules, Value, constant_of, is_integral, ops
+from stridewise.ir import Block, Builder, Op, Rules, Tile, Value, constant_of, is_integral, ops
 from stridewise.passes.formula import Formula
 from stridewise.passes.periodic_branches import LEAST_STATE, makers
 from stridewise.passes.recovery import SAFE_RANGE, Recovery
@@ -27,6 +26,7 @@ CYCLES = Rules()
 
 LONGEST_CYCLE = 4
 MOST_OPS = 1500  # in one round
+_PERIODIC = ops.remainder, ops.and_, ops.divide, ops.shift_right_arithmetic
 
 Turn: TypeAlias = Mapping[Value, int]  # the integers that are the same in each round
 
@@ -37,7 +37,7 @@ def unroll_cycle(b: Builder, loop: Op) -> Sequence[Value] | None:
     is_plain = constant_of(start) == 0 and loop["step"] == 1 and loop.pure
     if not is_plain or sum(x.tile.nbytes for x in initials) < LEAST_STATE:
         return None
-    if not any(map(_may_take_turns, body.ops)) or not (turns := _cycle(loop)):
+    if not (turns := _cycle(loop)):
         return None
     trips, period = Formula(b, stop), len(turns)
     with b.region(argument.type for argument in body.arguments) as round_:
@@ -70,44 +70,21 @@ def _inline(b: Builder, body: Block, arguments: Sequence[Value], turn: Turn) -> 
     return [values.get(result, result) for result in body.results]
 
 
-def _may_take_turns(op: Op) -> bool:
-    """Whether it is a branch, or updates an array that has a short axis."""
-    if op.kind not in (ops.dynamic_update_slice, ops.scatter):
-        return op.kind is ops.case
-    array = op.results[0].tile
-    return array.nbytes >= LEAST_STATE and any(1 < n <= LONGEST_CYCLE for n in array.shape)
-
-
-def _choices(body: Block, recovery: Recovery) -> list[Expr]:
-    """The arm that each branch takes, and the place of each update along short axes."""
-    found = []
-    for op in filter(_may_take_turns, body.ops):
-        if op.kind is ops.case:
-            found.append(recovery.expr(op.operands[0]))
-            continue
-        is_scatter = op.kind is ops.scatter
-        index = (
-            ops.scatter_targets(op, recovery)[0] if is_scatter else ops.window_starts(op, recovery)
-        )
-        found += (x for x, n in zip(index, op.results[0].shape, strict=True) if n <= LONGEST_CYCLE)
-    return found
-
-
 def _cycle(loop: Op) -> list[Turn]:
-    """The turns of the shortest round that settles a choice, or none."""
+    """The turns of the shortest round that settles some integer, or none."""
     (body,), (_, stop, *initials) = loop.regions, loop.operands
-    count = Recovery(Block(ops=makers([stop])), exact_bits=0).expr(stop).hi
-    longest = min(LONGEST_CYCLE, count // 2, MOST_OPS // sum(1 for _ in body.walk()))
-    has_loops = any(op.kind in (ops.for_, ops.while_) for op in body.walk())
-    if count > SAFE_RANGE or longest < 2 or has_loops:
-        return []
-    trips = _Trips(body, count)
     pairs = zip(body.arguments[1:], map(constant_of, initials), strict=True)
     first = {x: int(n) for x, n in pairs if n is not None and _is_number(x)}
-    unknown = [not x.is_constant for x in _choices(body, trips.analysed({}))]
-    for period in range(2, longest + 1) if any(unknown) else ():
-        turns, settled = trips.round(period, first)
-        if any(map(operator.and_, unknown, settled)):
+    may_repeat = first or any(op.kind in _PERIODIC and _is_number(op.result) for op in body.ops)
+    if not may_repeat or any(op.kind in (ops.for_, ops.while_) for op in body.walk()):
+        return []
+    count = Recovery(Block(ops=makers([stop])), exact_bits=0).expr(stop).hi
+    longest = min(LONGEST_CYCLE, count // 2, MOST_OPS // (1 + sum(1 for _ in body.walk())))
+    trips = _Trips(body, count)
+    for period in range(2, longest + 1) if count <= SAFE_RANGE else ():
+        turns = trips.round(period, first)
+        settled = (x for x in turns[0] if all(x in turn for turn in turns))
+        if any(len({turn[x] for turn in turns}) > 1 for x in settled):
             return turns
     return []
 
@@ -128,26 +105,23 @@ class _Trips:
             self._analyses[key] = Recovery(self._known, exact_bits=0, ranges=ranges)
         return self._analyses[key]
 
-    def round(self, period: int, first: Turn) -> tuple[list[Turn], list[bool]]:
-        """Its turns, and which choices they all settle, if the carries start as `first`.
+    def round(self, period: int, first: Turn) -> list[Turn]:
+        """The turns of each round, if the carries start as `first`.
 
         A carry that does not end the round as it began is not known in the next, and so in none.
         """
         numbers = [*self.results, *(x for op in self.body.ops for x in op.results)]
-        carries, turns, choices = first, list[Turn](), []
+        carries, turns = first, list[Turn]()
         for phase in range(period):
             recovery = self.analysed(carries)
             trip = period * ix.variable("round", 0, self.count // period) + phase
             in_turn = functools.partial(_replaced, recovery.expr(self.counter), trip)
             exprs = {x: in_turn(recovery.expr(x)) for x in filter(_is_number, numbers)}
             turns.append({x: n.constant for x, n in exprs.items() if n.is_constant})
-            choices.append([in_turn(x).is_constant for x in _choices(self.body, recovery)])
             after = {x: in_turn(recovery.expr(self.results[x])) for x in first}
             carries = {x: n.constant for x, n in after.items() if n.is_constant}
         steady = {x: n for x, n in first.items() if carries.get(x) == n}
-        if steady != first:
-            return self.round(period, steady)
-        return turns, [*map(all, zip(*choices, strict=True))]
+        return turns if steady == first else self.round(period, steady)
 
 
 def _replaced(old: Expr, new: Expr, x: Expr) -> Expr:
@@ -155,4 +129,4 @@ def _replaced(old: Expr, new: Expr, x: Expr) -> Expr:
 
 
 def _is_number(value: Value) -> bool:
-    return not value.shape and is_integral(value.dtype)
+    return isinstance(value.type, Tile) and not value.shape and is_integral(value.dtype)

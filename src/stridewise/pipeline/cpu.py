@@ -21,7 +21,7 @@ from stridewise.passes.guarded_updates import branch_on_guards
 from stridewise.passes.halves import halves
 from stridewise.passes.invariants import INVARIANTS
 from stridewise.passes.legalize import legalize
-from stridewise.passes.legalize.short_axes import SHORT_AXES, SHORT_LOOPS
+from stridewise.passes.legalize.short_axes import SHORT_AXES
 from stridewise.passes.legalize.variadic import RACING, VARIADIC
 from stridewise.passes.masked_loops import MASKED_LOOPS
 from stridewise.passes.masked_sums import MASKED_SUMS
@@ -29,6 +29,7 @@ from stridewise.passes.periodic_branches import PERIODIC_BRANCHES
 from stridewise.passes.repeated_loops import share_loops
 from stridewise.passes.rerolling import reroll
 from stridewise.passes.scatter_lists import SCATTER_LISTS
+from stridewise.passes.short_loops import SHORT_LOOPS
 from stridewise.passes.simplifier import as_xla_does
 from stridewise.passes.sparse_sums import SPARSE_SUMS
 from stridewise.passes.stacks import STACKS

@@ -13,12 +13,11 @@ from stridewise.passes.building import element, places
 from stridewise.passes.formula import Formula
 
 SHORT_AXES = Rules()
-SHORT_LOOPS = Rules()  # to be applied first, while the scatters are still there
 
 LONGEST_SELECTED = 12
 
 
-def _short_axis(op: Op) -> int | None:
+def short_axis(op: Op) -> int | None:
     """The one axis that is indexed, if it is short and each of a batch has indices of its own."""
     if len(op["start_axes"]) != 1 or not op["batch_axes"] or len(op.results) > 1:
         return None
@@ -49,7 +48,7 @@ def _layout(op: Op, rank: int) -> tuple[dict[int, int], list[int]]:
 @SHORT_AXES.on(ops.gather)
 def select_among_few(b: Builder, op: Op) -> Value | None:
     (operand, indices), shape = op.operands, op.result.shape
-    if (axis := _short_axis(op)) is None:
+    if (axis := short_axis(op)) is None:
         return None
     homes, scattered = _layout(op, len(shape))
     axes = [homes[k] for k in range(len(operand.shape)) if k != axis]
@@ -66,7 +65,7 @@ def select_among_few(b: Builder, op: Op) -> Value | None:
 @SHORT_AXES.on(ops.scatter)
 def update_one_of_few(b: Builder, op: Op) -> Value | None:
     """Where each of the batch has one index, every element asks whether it is the one."""
-    if (axis := _short_axis(op)) is None:
+    if (axis := short_axis(op)) is None:
         return None
     (operand, indices, updates), shape = op.operands, op.result.shape
     if indices.tile.size != math.prod(shape[k] for k in op["batch_axes"]):
@@ -79,19 +78,3 @@ def update_one_of_few(b: Builder, op: Op) -> Value | None:
     )
     hit = places(b, shape, axis).to(starts.dtype).equals(Formula(b, starts))
     return b(ops.select, hit.value, *b.apply(op.regions[0], [operand, updates]), operand)
-
-
-@SHORT_LOOPS.on(ops.for_)
-def unroll_over_short_axis(b: Builder, loop: Op) -> Sequence[Value] | None:
-    """A loop that swaps elements within a short axis, as JAX's from pivots to a permutation."""
-    (body,), (start, stop, *carries) = loop.regions, loop.operands
-    trips = constant_of(stop)
-    if trips is None or constant_of(start) != 0 or loop["step"] != 1:
-        return None
-    if not any(op.kind is ops.scatter and _short_axis(op) is not None for op in body.ops):
-        return None
-    if trips > LONGEST_SELECTED or any(op.kind in (ops.for_, ops.while_) for op in body.walk()):
-        return None
-    for trip in range(int(trips)):
-        carries = b.inline(body, [b.constant(trip), *carries])
-    return carries
