@@ -1,10 +1,11 @@
 """What is computed where it is read, and what is kept."""
 
+import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.scipy.ndimage import map_coordinates
-from planning import loop_of, plan_for, planned, shaped
+from planning import SERVER, loop_of, plan_for, planned, shaped
 from support import noise
 
 from stridewise.ir import ops
@@ -82,3 +83,15 @@ def test_the_places_and_weights_of_an_interpolation_stay_out_of_memory():
     plan = plan_for(advect, *3 * [shaped(2000, 2000)])
     stored = {array for group in plan.groups() for array in group.writes}
     assert [array.shape for array in stored - {*plan.results}] == [(2000, 2000, 4)]
+
+
+def test_random_bits_and_a_few_of_newtons_steps_join_the_stencil_around_them():
+    def fn(u, key):
+        rhs = jnp.roll(u, 1, 0) + jax.random.uniform(key, u.shape)
+        return lax.fori_loop(0, 3, lambda _, x: x - (x**3 + x - rhs) / (3 * x * x + 1), u)
+
+    planned(fn, noise(90, 100), key := jax.random.PRNGKey(1), target=SERVER)
+    plan = plan_for(fn, shaped(2000, 2000), key)
+    assert [x.shape for group in plan.groups() for x in group.writes if x.size > 9] == [
+        (2000, 2000)
+    ]

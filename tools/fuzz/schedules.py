@@ -31,6 +31,7 @@ def random_search(seed):
                 merge=pick([1, 1, 1, 8, 40]),
                 reduced_rows=pick([2, 5, 32]),
                 in_place=pick([False, True]),
+                by_parts=pick([False, False, True]),
                 scatters=self.scatters(site),
             )
             for each in layout, dataclasses.replace(layout, unroll=1):

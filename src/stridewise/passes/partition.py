@@ -101,8 +101,11 @@ def _is_large_dot(op: Op) -> bool:
 def is_small_update(op: Op) -> bool:
     if op.kind not in (ops.dynamic_update_slice, ops.scatter):
         return False
-    update = op.operands[1 if op.kind is ops.dynamic_update_slice else -1]
-    return 4 * update.tile.nbytes <= op.operands[0].tile.nbytes >= LARGEST_EMBEDDED
+    return 4 * _update_of(op).tile.nbytes <= op.operands[0].tile.nbytes >= LARGEST_EMBEDDED
+
+
+def _update_of(op: Op) -> Value:
+    return op.operands[1 if op.kind is ops.dynamic_update_slice else -1]
 
 
 class Partition:
@@ -270,4 +273,7 @@ def _only_updates_little(region: Region) -> bool:
         for op in work
         if 4 * max(value.tile.nbytes for value in (*op.operands, *op.results)) > largest
     ]
-    return bool(heavy) and all(map(is_small_update, heavy))
+    if not heavy or not all(map(is_small_update, heavy)):
+        return False
+    # Many small updates may fill an array, as a Python loop over its rows does.
+    return 4 * sum(_update_of(op).tile.nbytes for op in heavy) <= largest

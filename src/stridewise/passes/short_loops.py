@@ -1,10 +1,10 @@
-"""Loops of a few trips that are better written out, because they then fuse with their neighbours."""
+"""Loops of a few trips that are better written out, as they then fuse with their neighbours."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stridewise.ir import Block, Builder, Op, Rules, Value, constant_of, ops
+from stridewise.ir import BOOL, Block, Builder, Op, Rules, Value, constant_of, is_integral, ops
 from stridewise.passes.legalize.short_axes import short_axis
 from stridewise.passes.periodic_branches import LEAST_STATE
 
@@ -39,7 +39,22 @@ def _is_brief_and_pointwise(body: Block, trips: int) -> bool:
     if not all(op.pure for op in body.ops):
         return False
     large = [
-        op for op in body.ops if any(x.tile.nbytes >= LEAST_STATE for x in (*op.inputs(), *op.results))
+        op
+        for op in body.ops
+        if any(x.tile.nbytes >= LEAST_STATE for x in (*op.inputs(), *op.results))
     ]
+    if _has_moving_mask(body):  # which may spare each trip most of its work
+        return False
     work = [op for op in large if op.kind is not ops.broadcast]
     return all(op.kind.elementwise for op in work) and 0 < trips * len(work) <= MOST_POINTWISE
+
+
+def _has_moving_mask(body: Block) -> bool:
+    """Whether it compares integers that follow from the counter, as in `arange(n) < i`."""
+    moving = {body.arguments[0]}
+    for op in body.ops:
+        if not moving.isdisjoint(op.operands):
+            if any(x.dtype == BOOL and x.shape for x in op.results):
+                return True
+            moving.update(x for x in op.results if is_integral(x.dtype))
+    return False

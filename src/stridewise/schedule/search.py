@@ -31,7 +31,7 @@ from stridewise.stages.blocks import Aliases, BlockGraph, Site, StagedBlock, Sta
 from stridewise.stages.carries import storage_for
 from stridewise.stages.graph import is_small_part
 from stridewise.stages.inlining import MOST_GROWTH
-from stridewise.stages.layout import SHORT_ROW, Layout, Sharing, Storage
+from stridewise.stages.layout import LONGEST_UNROLLED, SHORT_ROW, Layout, Sharing, Storage
 from stridewise.stages.scatters import RUN_UNIT
 from stridewise.stages.stage import Stage
 from stridewise.target import Target
@@ -39,7 +39,6 @@ from stridewise.target import Target
 # Layouts and groups decide the order of sums. They are chosen for this many threads whatever the
 # machine has, so that results have the same bits at any number of threads. Only tiles follow it.
 REFERENCE_THREADS = 2
-LONGEST_UNROLLED = 32  # places along an axis, each of which gets code of its own
 BATCH_VECTORS = 32  # in a tile of a batch
 WORTHWHILE = 0.95  # of the best time so far, which a candidate with more code must beat
 
@@ -159,7 +158,18 @@ class Search:
         for other in _other_layouts(plain, layout, self.target):
             if self.budget.allows(effort * max(1, min(other.unroll, MOST_GROWTH) / 2)):
                 drafts += self.drafts(self.stager.graph(site, other))
-        return drafts
+        best = self.pick(drafts)
+        if self._is_fragmented(best) and self.budget.allows():
+            layout = dataclasses.replace(
+                best.block.source.graph.layout, by_parts=True, in_place=True
+            )
+            return [best, *self.drafts(self.stager.graph(site, layout))]
+        return [best]
+
+    def _is_fragmented(self, draft: Plan) -> bool:
+        """Whether a large stage has more formulas than get code of their own."""
+        stages = (s for group in draft.groups() for s in group.stages if s.volume >= RUN_UNIT)
+        return any(self.model.work(stage).is_fragmented for stage in stages)
 
     def scatters(self, site: Site) -> tuple[Sharing, ...]:
         is_alone = self.target.gpu or site.in_task or self.stager.in_a_block

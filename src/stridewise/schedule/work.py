@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from stridewise.index import Box, Expr, Index
 from stridewise.ir import F32, FLOATS
 from stridewise.stages import terms
 from stridewise.stages.bounds import typical_domain
+from stridewise.stages.fragments import fragments
 from stridewise.stages.packing import BLOCK, LONGEST_RECORD
 from stridewise.stages.stage import Stage, box_of
 from stridewise.stages.terms import (
@@ -29,7 +29,6 @@ from stridewise.stages.terms import (
 )
 
 WIDEST = 64  # lanes of the longest vector that we emit, which LLVM cuts into registers
-MOST_ROW_VERSIONS = 3  # of a nest's row, beside the one that is right everywhere
 WIDEST_GAP = 8  # elements between lanes up to which loading the gap too beats loading each lane
 DIVISION = 5  # operations that a quotient or a remainder by a constant takes
 
@@ -57,6 +56,7 @@ class Work:
     itemsize: int = 1  # of its widest type, which decides how many lanes a vector has
     is_scalar: bool = False  # whether its loop takes one element at a time
     has_edges: bool = False  # whether the ends of its rows or its outer rows have other code
+    is_fragmented: bool = False  # whether it has too many formulas for each to get its own code
     size: int = 0  # operations in its code for the interior
     general_size: int = 0  # and in the code that is right everywhere
     per_vector: Counter[str] = field(default_factory=Counter)
@@ -74,18 +74,6 @@ def interior(box: Box) -> dict[str, range]:
     }
 
 
-def _without_versions(stage: Stage, box: Box, row: str) -> dict[str, range]:
-    """The outer axes that have so many formulas that most rows compute them all."""
-    guards = [term.exprs[0] for term in terms.walk(stage.body) if isinstance(term, Choice)]
-    found = {}
-    for name, span in box.items() if guards else ():
-        cuts = [span.start, *ix.cut_points(guards, name, span), span.stop]
-        lengths = sorted(stop - start for start, stop in itertools.pairwise(cuts))
-        if name != row and 4 * sum(lengths[-MOST_ROW_VERSIONS:]) < 3 * len(span):
-            found[name] = span
-    return found
-
-
 def measure(stage: Stage, *, per_row: bool, specialize: bool, vector_bytes: int) -> Work:
     """Without `specialize`, the tests for edges stay in the code, as they do when it is lowered."""
     box = box_of(stage.spans)
@@ -96,7 +84,8 @@ def measure(stage: Stage, *, per_row: bool, specialize: bool, vector_bytes: int)
     visited = typical_domain(stage)
     length = visited.get(row, 1)
     work = Work(row, length, math.prod(visited.values()) // length, visited)
-    inner = interior(box) | _without_versions(stage, box, row)
+    fragmented = {name: box[name] for name in fragments(stage.body, box, row)}
+    inner, work.is_fragmented = interior(box) | fragmented, bool(fragmented)
     values = ix.narrowing(inner)
     general = terms.walk(stage.body)
     is_plain = all(x.is_affine for term in general for x in term.exprs)
@@ -109,7 +98,9 @@ def measure(stage: Stage, *, per_row: bool, specialize: bool, vector_bytes: int)
     work.has_edges = work.size != work.general_size
     types = {term.dtype for term in general if not isinstance(term, Const)} or {stage.dtype}
     work.itemsize = max(max(t.itemsize, F32.itemsize * (t in FLOATS)) for t in types)
-    counter = _Counter(work, inner, vector_bytes // work.itemsize, specialize)
+    counter = _Counter(
+        work, inner, vector_bytes // work.itemsize, specialize and row not in fragmented
+    )
     for term in parts:
         counter.count(term)
     if store := stage.store:
@@ -163,7 +154,7 @@ class _Counter:
         elif isinstance(term, Load):
             self.events["lane" if terms.is_data(term.exprs[0]) else "access"] += 1
         elif isinstance(term, Choice | Indexed):
-            is_constant_mask = isinstance(term, Choice) and self._is_pattern(term.exprs[0])
+            is_constant_mask = isinstance(term, Choice) and self._is_known_mask(term.exprs[0])
             self.events["arithmetic"] += 1 + (0 if is_constant_mask else self._new(term.exprs[0]))
 
     def lookups(self, exprs: Iterable[Expr]) -> None:
@@ -210,6 +201,12 @@ class _Counter:
         if not self.specialize or any(self.row in atom.names for atom in lookups):
             return False
         return math.lcm(self._period(x), self.lanes) <= WIDEST
+
+    def _is_known_mask(self, guard: Expr) -> bool:
+        """An edge that moves from row to row, other than with a period, is tested in each lane."""
+        tests = (x for x in ix.atoms_in([guard]) if isinstance(x, ix.NonNegative))
+        moves = any(self.row in x.names and len(x.names) > 1 for x in tests)
+        return self._is_pattern(guard) and (not moves or self._period(guard) > 1)
 
     def _touch(self, source: Source, address: Expr, is_store: bool) -> Touch:
         moving = [name for name in self.box if name in address.names]

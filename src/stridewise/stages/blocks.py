@@ -40,6 +40,7 @@ _DEFINITIONS = {
     ops.reduce: define_reduction,
     ops.reduce_runs: define_runs,
     ops.scatter: define_scatter,
+    ops.concatenate: Graph.define_concatenation,
     **dict.fromkeys((ops.select, ops.add, ops.subtract), define_masked),
     ops.dynamic_update_slice: define_slice_update,
 }
@@ -128,7 +129,7 @@ class Stager:
         stages, others = [*made], [x for x in graph.effects if not isinstance(x, Stage)]
         if not (self.in_a_block or self.target.gpu):
             stages = pack_gathers(rematerialize(stages, others, self.target), others, self.target)
-        stages = shape_stages(stages, self.target)
+        stages = shape_stages(stages, self.target, by_parts=graph.layout.by_parts)
         if graph.layout.merge > 1:
             stages = merge_last_axes(stages, graph.layout.merge)
         if not self.in_a_block:

@@ -11,6 +11,7 @@ from stridewise.index import Expr, Index
 from stridewise.ir import replaced
 from stridewise.stages import terms
 from stridewise.stages.bounds import reduced_bounds
+from stridewise.stages.fragments import fragmented_axes
 from stridewise.stages.layout import SHORTEST_ROW
 from stridewise.stages.stage import Stage, box_of, spans_of
 from stridewise.stages.terms import REDUCTION_VARIABLE, Choice, Read, Reduction, Source, Term
@@ -21,14 +22,15 @@ LONGEST_RECORD = 32
 LEAST_RECORDS = 16  # in a row
 
 
-def shape_stages(stages: list[Stage], target: Target) -> list[Stage]:
+def shape_stages(stages: list[Stage], target: Target, *, by_parts: bool) -> list[Stage]:
     wanted = {source for stage in stages for source in stage.reads}
     shaped: list[Stage] = []
     for stage in stages:
         divisible = (
             stage.store and stage not in wanted and not stage.is_update and stage.sequence is None
         )
-        for field in _divided(stage) if divisible else [stage]:
+        parts = _parts(stage) if divisible and by_parts else [stage]
+        for field in (x for part in parts for x in _divided(part)) if divisible else parts:
             field.redefine(_tidied(field), field.store)
             shaped += [field] if target.gpu else [*_outlined(field), field]
     return shaped
@@ -49,6 +51,15 @@ def _moved(stage: Stage, axis: int, extents: tuple[int, ...], start: int) -> Sta
     index = (*here[:axis], start + ix.flatten(here[axis:stop], extents), *here[stop:])
     store = dataclasses.replace(stage.store, index=ix.compose(stage.store.index, index))
     return Stage(spans_of(kept), terms.at(stage.body, index), store)
+
+
+def _parts(stage: Stage) -> list[Stage]:
+    """A stage for each formula along the axis that has the most."""
+    found = {} if isinstance(stage.body, Reduction) else fragmented_axes(stage.body, stage.shape)
+    axis = max(found, key=lambda axis: len(found[axis]), default=None)
+    if axis is None or len(found[axis]) > MOST_FIELDS:
+        return [stage]
+    return [_moved(stage, axis, (len(span),), span.start) for span in found[axis]]
 
 
 def _fields(stage: Stage, *, is_flat: bool) -> Iterator[Stage]:

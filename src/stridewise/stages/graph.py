@@ -10,7 +10,8 @@ from stridewise.index import Expr, Index, Shape
 from stridewise.ir import I32, I64, SIGNED, Block, Op, Value, constant_of, is_integral, limits, ops
 from stridewise.passes.recovery import SAFE_RANGE, Recovery
 from stridewise.stages import terms
-from stridewise.stages.layout import Layout, Storage, memory_order, natural_shape
+from stridewise.stages.fragments import fragmented_axes
+from stridewise.stages.layout import LONGEST_UNROLLED, Layout, Storage, memory_order, natural_shape
 from stridewise.stages.stage import Node
 from stridewise.stages.terms import Apply, Array, Choice, Const, Func, Indexed, Read, Source, Term
 from stridewise.target import FIRST_LEVEL, Target
@@ -150,11 +151,17 @@ class Graph:
             if (value := pending.pop()) in scope:
                 continue
             if value in self.values:
-                scope[value] = from_memory(self.values[value])
+                scope[value] = from_memory(self._for_a_region(value))
                 pending += self.looked_up(value)
             elif value.op and value.op.kind is ops.tensor_view:
                 pending += value.op.operands
         return scope
+
+    def _for_a_region(self, value: Value) -> Term:
+        """A formula of many parts is stored, unless a layout can unroll the axis that has them."""
+        term, shape = self.values[value], value.shape
+        is_long = any(shape[axis] > LONGEST_UNROLLED for axis in fragmented_axes(term, shape))
+        return self.define(term, shape) if is_long else term
 
     def looked_up(self, value: Value) -> list[Value]:
         """The values that the expression of an integer tile reads."""
@@ -266,6 +273,12 @@ class Graph:
             # As a func it can be read before the array is updated; see `inlining`.
             term = self.define(term, result.shape)
         self.values[result] = term
+
+    def define_concatenation(self, op: Op) -> None:
+        self.define_pointwise(op)
+        if self.layout.by_parts and fragmented_axes(term := self._computed(op), op.result.shape):
+            whole = self.array(term, op.result.shape)
+            self.values[op.result] = terms.read(whole, ix.position(whole.shape))
 
     def define_in_order(self, op: Op) -> None:
         """A tile that lies across memory becomes a func, with its axes in their own order."""

@@ -12,6 +12,7 @@ from stridewise.stages.terms import SLOW, Array, Choice, Func, Read, Term, at, r
 
 SHORT_ROW = 4  # a last axis this short holds the fields of a record, not a row
 SHORTEST_ROW = 12  # a shorter period is better served by a pattern of lanes
+LONGEST_UNROLLED = 32  # places along an axis, each of which gets code of its own
 TINY = 16  # elements of an array that is all unrolled, if its arithmetic is plain
 LARGE = 1024
 
@@ -81,6 +82,9 @@ class Layout:
     # Whether a small update of an array in memory is made in place. If not, and its index can be
     # inverted, it becomes part of the formula for each element.
     in_place: bool = False
+    # Whether a value with many parts goes through memory. A concatenation is then stored part by
+    # part, and a computed value is stored first and gets its small updates in place.
+    by_parts: bool = False
     # How scatters by data are shared among threads. Each takes the first of these that suits it,
     # and with none it has one thread.
     scatters: tuple[Sharing, ...] = ()

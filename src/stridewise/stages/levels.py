@@ -20,7 +20,7 @@ from stridewise.stages.terms import Func, Term
 
 
 def in_one_level(graph: Graph, operand: Value, updates: Updates) -> Term | None:
-    """The updated value, if the updates lie at one place along a short last axis."""
+    """A scatter's result, if its updates lie at one place along a short last axis."""
     if len(operand.shape) < 2 or operand.shape[-1] > SHORT_ROW:
         return None
     shape, (*index, place) = operand.shape[:-1], updates.index
@@ -34,9 +34,8 @@ def in_one_level(graph: Graph, operand: Value, updates: Updates) -> Term | None:
     if not (layers := ix.invert(tuple(index), updates.domain, shape, 1)):
         return None
     (layer,) = layers
-    new = terms.at(updates.new, layer.source)
-    if updates.combiner:
-        (new,) = graph.combine(updates.combiner, [before, new])
+    assert updates.combiner
+    (new,) = graph.combine(updates.combiner, [before, terms.at(updates.new, layer.source)])
     guard = ix.all_of((layer.written, *ix.compose([updates.fits], layer.source)))
     after = graph.define(terms.choice(guard, new, before), shape)
     result = terms.choice(ix.equal(ix.position(operand.shape)[-1], level), after, old)

@@ -12,7 +12,7 @@ from stridewise.ir import Op, Value, ops
 from stridewise.passes.combiners import commutative_kind
 from stridewise.stages import terms
 from stridewise.stages.bounds import moving_bounds, support, typical_extents
-from stridewise.stages.graph import Graph, is_small_part, whole_array
+from stridewise.stages.graph import SMALLER, Graph, is_small_part, whole_array
 from stridewise.stages.layout import digits_of
 from stridewise.stages.levels import in_one_level
 from stridewise.stages.list_updates import by_target
@@ -33,9 +33,9 @@ def define_slice_update(graph: Graph, op: Op) -> None:
         graph.define_pointwise(op)
     else:
         index = tuple(start + i for start, i in zip(starts, ix.position(update.shape), strict=True))
-        updates = Updates(graph.term(update), update.shape, index)
-        graph.values[op.result] = in_one_level(graph, operand, updates) or push(
-            graph, graph.array(graph.term(operand), operand.shape), updates
+        base = graph.array(graph.term(operand), operand.shape)
+        graph.values[op.result] = push(
+            graph, base, Updates(graph.term(update), update.shape, index)
         )
 
 
@@ -109,8 +109,10 @@ def _changes(graph: Graph, op: Op, k: int) -> Sequence[Expr]:
 def _is_in_place(graph: Graph, operand: Value, result: Value, size: int) -> bool:
     """Whether an update that could be part of a formula is to be made in place instead."""
     is_in_memory = whole_array(graph.term(operand), operand.shape) is not None
-    if operand.tile.nbytes <= LARGEST_LOCAL or not (is_in_memory or operand in graph.pulled):
+    if operand.tile.nbytes <= LARGEST_LOCAL:
         return False
+    if not (is_in_memory or operand in graph.pulled):
+        return graph.layout.by_parts and SMALLER * size <= operand.tile.size
     if graph.layout.in_place:
         return is_small_part(size, operand.tile.size)
     graph.pulled[result] = graph.pulled.pop(operand, 0) + size

@@ -15,13 +15,14 @@ from typing import NamedTuple
 from stridewise import index as ix
 from stridewise.index import Box, Expr
 from stridewise.lower.frame import View
-from stridewise.schedule.work import MOST_ROW_VERSIONS, WIDEST
+from stridewise.schedule.work import WIDEST
 from stridewise.stages import terms
 from stridewise.stages.fields import LONGEST_RECORD
+from stridewise.stages.fragments import MOST_ROW_VERSIONS, MOST_STRETCHES
 from stridewise.stages.terms import Choice, Const, Read, Reduction, Term
 
 ADDRESS_REGISTERS = 8  # that a row's loop has free for what it reads
-MOST_STRETCHES = 4  # of a row, that get a loop of their own
+WIDEST_EDGE = 8  # rows
 MOST_FIXED_VECTORS = 2  # in one edge
 
 
@@ -37,13 +38,19 @@ def _versions(tests: Sequence[Expr], rows: Box) -> tuple[list[Box], bool]:
     volume = sum(piece.volume for piece in pieces)
     large = [piece for piece in pieces[:MOST_ROW_VERSIONS] if 6 * piece.volume > volume]
     boxes = [piece.box for piece in large]
-    if 3 * sum(piece.volume for piece in large) >= 2 * volume:
+    wide = (piece for piece in pieces[len(large) :] if not _is_edge(piece.box, rows))
+    covered = sum(piece.volume for piece in large)
+    if 3 * covered >= 2 * volume and 16 * sum(piece.volume for piece in wide) <= volume:
         return boxes, len(large) == len(pieces)
     # Many rows would get the general version. For those, only the most divided axis is tested.
     name = max(rows, key=lambda name: len(ix.cut_points(tests, name, rows[name])))
     others = {other: span for other, span in rows.items() if other != name}
-    coarser, covered = _versions([x for x in tests if name not in x.names], others)
-    return [*boxes, *({**rows, **box} for box in coarser)], covered
+    coarser, is_all = _versions([x for x in tests if name not in x.names], others)
+    return [*boxes, *({**rows, **box} for box in coarser)], is_all
+
+
+def _is_edge(box: Box, rows: Box) -> bool:
+    return any(len(span) <= WIDEST_EDGE and span != rows[name] for name, span in box.items())
 
 
 def with_few_addresses(roots: Sequence[Term], rows: Box) -> Box | None:

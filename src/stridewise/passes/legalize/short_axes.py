@@ -6,9 +6,8 @@ Applying the pivots of a small matrix is such. As selects, all of a solve stays 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
-from stridewise.ir import Builder, Op, Rules, Value, constant_of, ops, replaced
+from stridewise.ir import Builder, Op, Rules, Value, ops, replaced
 from stridewise.passes.building import element, places
 from stridewise.passes.formula import Formula
 
