@@ -3,13 +3,16 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
-from planning import plan_for, planned, shaped, with_layout
+from planning import TINY, plan_for, planned, shaped, with_layout
 from support import agrees, kernel_calls, noise
 
 import stridewise as sw
 from stridewise import index as ix
+from stridewise.ir import ops
+from stridewise.lower.cpu.plans import lower
 from stridewise.lower.cpu.versions import row_versions
 from stridewise.stages import terms
 from stridewise.stages.fragments import fragmented_axes
@@ -93,3 +96,23 @@ def test_small_updates_that_fill_an_array_are_not_left_to_xla():
 
     agrees(fn, noise(5000), fallback=True)
     assert kernel_calls(sw.jit(fn), noise(5000)) == 1
+
+
+@pytest.mark.parametrize("shift", [0, 1, -3, 8, 93, 100, 1234])
+def test_a_row_that_is_rolled_by_any_amount_is_gathered_only_at_its_seam(shift):
+    def fn(u, shift):
+        return jnp.roll(u, (shift, shift), (0, 1)) - u
+
+    plan = planned(fn, noise(5, 100), np.int32(shift))
+    every = [*lower(plan, TINY).function.walk()]
+    seams = [op.regions[0] for op in every if op.kind is ops.case]
+    gathers = [op for op in every if op.kind is ops.load_each]
+    assert gathers and all(any(op in seam.ops for seam in seams) for op in gathers)
+
+
+def test_a_short_row_of_periodic_blocks_has_no_gathers():
+    def fn(u):
+        return sum(jnp.roll(u, shift, axis) for shift in (1, -1) for axis in (1, 2))
+
+    plan = planned(fn, noise(40, 6, 6), schedule=with_layout(Layout(1, merge=6)))
+    assert ops.load_each not in {op.kind for op in lower(plan, TINY).function.walk()}

@@ -64,6 +64,7 @@ from stridewise.index.pieces import (
     slope,
     split,
     whole,
+    wrap_of,
 )
 from stridewise.index.space import (
     Index,
@@ -162,4 +163,5 @@ __all__ = [
     "whole",
     "window",
     "without_quotients",
+    "wrap_of",
 ]

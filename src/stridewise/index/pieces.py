@@ -17,6 +17,7 @@ from stridewise.index.expr import (
     Expr,
     Max,
     Min,
+    Mod,
     NonNegative,
     Select,
     Var,
@@ -180,3 +181,11 @@ def components(exprs: Sequence[Expr]) -> list[tuple[list[int], set[str]]]:
         numbers = sorted([number, *(n for group in joined for n in group[0])])
         groups.append((numbers, set(x.names).union(*(group[1] for group in joined))))
     return sorted(groups, key=lambda group: group[0])
+
+
+def wrap_of(x: Expr, name: str) -> Mod | None:
+    """The remainder, if x follows a variable only by a term `(variable + shift) % length`."""
+    match [(atom, scale) for atom, scale in x.terms if name in atom.names]:
+        case [(Mod() as atom, 1)] if slope(atom.operands[0], name) == 1:
+            return atom
+    return None

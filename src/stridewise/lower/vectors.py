@@ -207,10 +207,22 @@ class Lanes:
                 ops.load, view.buffer, self.scalar(self.at_lane(address)), mask, shape=self.shape
             )
         index = view.clamped(index)
+        if (ring := ix.wrap_of(view.address(index), self.name)) and ring.detail >= 4 * self.width:
+            return self._load_round(view, view.address(index), ring)
         if fields := records.neighbours(view, index):
             starts = b.splat(self.integer(view.address((*index[:-1], ix.ZERO))), self.shape)
             return records.load(b, view, starts, fields, index[-1].constant)
         return b(ops.load_each, view.buffer, b.splat(self.integer(view.address(index)), self.shape))
+
+    def _load_round(self, view: View, address: Expr, ring: ix.Mod) -> Value:
+        """From a row that is rolled by any amount. Only the vector at its seam is gathered."""
+        b, start = self.builder, self.scalar(self.at_lane(address))
+        is_whole = self._condition(ix.less(self.at_lane(ring.expr), ring.detail - self.width + 1))
+        with b.region() as seam:
+            seam.results = [b(ops.load_each, view.buffer, self._afresh().integer(address))]
+        with b.region() as whole:
+            whole.results = [b(ops.load, view.buffer, start, shape=self.shape)]
+        return b(ops.case, is_whole, regions=[seam, whole])
 
     def _load_outside(self, view: View, address: Expr, guard: Expr) -> Value:
         b, start = self.builder, self.at_lane(address)

@@ -173,6 +173,8 @@ class _Counter:
         step = ix.slope(address, self.row)
         if self.row not in address.names:
             self.work.per_row += 1 + _index_operations(address)
+        elif (ring := ix.wrap_of(address, self.row)) and ring.detail >= 4 * self.lanes:
+            self.events.update(access=1, scalar=2 * DIVISION)
         elif step is None and not self._is_pattern(address):
             fields = _loaded_together(source, index)
             load = (source, (*index[:-1], ix.floordiv(index[-1], fields)))

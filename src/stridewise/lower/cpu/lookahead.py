@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from stridewise import index as ix
 from stridewise.index import Expr
-from stridewise.ir import ops
+from stridewise.ir import Value, ops
 from stridewise.lower import records
 from stridewise.lower.cpu.row import ROW, Row
 from stridewise.lower.frame import Frame, View
 from stridewise.lower.vectors import Lanes
+from stridewise.passes.formula import Formula
 from stridewise.schedule.plan import Group, Nest
 from stridewise.stages import terms
 from stridewise.stages.terms import Array
@@ -34,11 +35,19 @@ def prefetch_gathers(row: Row, lanes: Lanes, target: Target) -> None:
     if not 0 < len(wanted) <= MOST_GATHERS or is_reduced or len(row.span) < 4 * AHEAD:
         return
     frame, first, width = lanes.frame, lanes.first, lanes.width
-    later = ix.maximum(first, ix.minimum(first + AHEAD, ix.minimum(row.stop - width, first.hi)))
-    ahead = Lanes(frame, ROW, frame.fix(later, first.lo, first.hi), width, target.vector_bytes)
-    for view, address in wanted:
-        for offset in records.each_offset(frame.builder, ahead.integer(address)):
-            frame.builder.emit(ops.prefetch, view.buffer, offset)
+    with frame.builder.when(_are_scattered(lanes, *next(iter(wanted)), target)):
+        later = ix.maximum(first, ix.minimum(first + AHEAD, ix.minimum(row.stop - width, first.hi)))
+        ahead = Lanes(frame, ROW, frame.fix(later, first.lo, first.hi), width, target.vector_bytes)
+        for view, address in wanted:
+            for offset in records.each_offset(frame.builder, ahead.integer(address)):
+                frame.builder.emit(ops.prefetch, view.buffer, offset)
+
+
+def _are_scattered(lanes: Lanes, view: View, address: Expr, target: Target) -> Value:
+    """Whether a vector's ends read far apart. On a mesh they seldom do, and hints only cost."""
+    b, offsets = lanes.builder, lanes.integer(address)
+    first, last = (Formula(b, b(ops.extract, offsets, lane=k)) for k in (0, lanes.width - 1))
+    return (abs(last - first) > target.cache // 8 // view.dtype.itemsize).value
 
 
 def prefetch_rows(frame: Frame, row: Row, number: Expr, target: Target) -> None:

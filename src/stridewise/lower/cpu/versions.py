@@ -23,6 +23,7 @@ from stridewise.stages.terms import Choice, Const, Read, Reduction, Term
 
 ADDRESS_REGISTERS = 8  # that a row's loop has free for what it reads
 WIDEST_EDGE = 8  # rows
+LONGEST_TWICE = 400  # terms
 MOST_FIXED_VECTORS = 2  # in one edge
 
 
@@ -121,6 +122,8 @@ def stretches(
                 Stretch(range(start, stop), lanes, periodic),
             ]
             done = stop
+    if not found and len(span) <= WIDEST:  # too short for any loop to settle its tests
+        return _fixed(span, span, width)
     return found + _edge(range(done, span.stop), span, width)
 
 
@@ -138,7 +141,11 @@ def _fits_twice(roots: Sequence[Term], name: str) -> bool:
     if sum(any(map(terms.is_data, read.exprs)) for read in reads) > 2:
         return False  # gathers' misses overlap with arithmetic only if they come in short bursts
     uses = Counter(child for term in parts for child in term.children)
-    return len(parts) < 32 or (len(parts) < 128 and sum(uses[term] > 1 for term in parts) <= 4)
+    if len(parts) < 32 or (len(parts) < 128 and sum(uses[term] > 1 for term in parts) <= 4):
+        return True
+    # In one long chain, as in a hash, each operation waits for the one before it.
+    is_chain = 2 * max(root.depth for root in roots) > len(parts)
+    return is_chain and len(parts) < LONGEST_TWICE
 
 
 def _tested(roots: Sequence[Term], name: str) -> list[Expr]:
@@ -155,7 +162,10 @@ def _tested(roots: Sequence[Term], name: str) -> list[Expr]:
 
 
 def _edge(gap: range, row: range, width: int) -> list[Stretch]:
-    if len(gap) > MOST_FIXED_VECTORS * width:
-        return [Stretch(gap, width)]
+    is_long = len(gap) > MOST_FIXED_VECTORS * width
+    return [Stretch(gap, width)] if is_long else _fixed(gap, row, width)
+
+
+def _fixed(gap: range, row: range, width: int) -> list[Stretch]:
     starts = (min(start, row.stop - width) for start in gap[::width])
     return [Stretch(range(start, start + width), width) for start in starts]
