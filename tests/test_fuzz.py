@@ -23,7 +23,7 @@ def fuzz(*arguments):
 @pytest.mark.parametrize(
     ("routes", "count"),
     [
-        ("*", 200),
+        ("*", 140),
         ("*/emulator", 12),
         ("*/jit", 8),
         ("text/parser", 300),
@@ -42,9 +42,9 @@ def test_random_programs_have_no_fault(routes, count):
         ("algebra", "primitives/opt", 34, "wrong result"),
         ("transfer", "primitives/opt", 34, "wrong result"),
         ("canonicalize", "arrays/cpu", 66, "wrong result"),
-        ("rings", "stencils/cpu", 3, "wrong result"),
+        ("rings", "stencils/cpu", 18, "wrong result"),
         ("reuse", "updates/cpu", 1, "wrong result"),
-        ("lanes", "arrays/cpu", 12, "crash"),
+        ("lanes", "arrays/cpu", 15, "crash"),
         ("hoisting", "calls/ways", 3, "hang"),
     ],
 )

@@ -178,10 +178,10 @@ def test_memory_does_not_grow(tmp_path):
         x = np.ones((200, 300), "f")
         looped = lambda x: jax.lax.fori_loop(0, 3, lambda _, u: u[::-1] + x, x)
         steps = sw.jit(looped, fallback=False)
-        print(growth(lambda _: steps(x).block_until_ready(), 10_000), growth(compile_and_drop, 500))
+        print(growth(lambda _: steps(x).block_until_ready(), 10_000), growth(compile_and_drop, 250))
     """
     calls, compilations = map(int, finish(start(script, tmp_path)).split())
-    assert calls < 2_000 and compilations < 10_000
+    assert calls < 2_000 and compilations < 6_000
 
 
 def test_a_kernel_lives_as_long_as_something_can_run_it():

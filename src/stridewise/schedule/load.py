@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import math
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -218,10 +218,17 @@ def _count_memory(load: Load, group: Group, work_of: Callable[[Stage], Work]) ->
             load.depth += min(max(found) - min(found) + 1, 4 * len(found)) * key[0].dtype.itemsize
 
 
-@functools.lru_cache(maxsize=1024)  # a growing group asks about each stage again and again
-def _visits(work: Work, rank: int) -> list[tuple[_Part, Touch, Stream, list[int]]]:
+_Visit = tuple[_Part, Touch, Stream, list[int]]
+# A growing group asks about each stage again and again. The answers die with the search.
+_VISITS: weakref.WeakKeyDictionary[Work, dict[int, list[_Visit]]] = weakref.WeakKeyDictionary()
+
+
+def _visits(work: Work, rank: int) -> list[_Visit]:
     """A stage's touches of large arrays. Plain reads along all axes have their distances too."""
-    found = []
+    known = _VISITS.setdefault(work, {})
+    if rank in known:
+        return known[rank]
+    found = known[rank] = []
     for touch in work.touches:
         if not isinstance(source := touch.source, Outside) and source.nbytes > LARGEST_LOCAL:
             span = max((abs(s) * work.visited[name] for name, s in touch.steps.items()), default=0)
