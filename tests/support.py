@@ -8,6 +8,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax._src import config
 from jaxlib.mlir import ir
 
 import stridewise as sw
@@ -29,7 +30,10 @@ def noise(*shape, seed=0, dtype=np.float32):
 
 
 def stablehlo(fn, *args):
-    return jax.jit(fn, keep_unused=True).lower(*args).as_text()
+    """With all its constants, which newer releases of JAX would turn into arguments."""
+    limit = getattr(config, "embedded_constants_max_bytes", contextlib.nullcontext)
+    with limit(-1):
+        return jax.jit(fn, keep_unused=True).lower(*args).as_text()
 
 
 def read(text):

@@ -1,5 +1,6 @@
 import os
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parents[1]
@@ -9,9 +10,10 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["STRIDEWISE_CACHE_DIR"] = os.devnull  # or a planted bug would outlive its run
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
 # XLA is only the reference, and compiles four times as fast like this.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-)
+QUICK = ["--xla_backend_optimization_level=0"]
+if version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it has dropped
+    QUICK.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK))
 
 from fuzz.campaign import main  # noqa: E402
 

@@ -39,6 +39,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     `sw.jit` keeps its static arguments and its options.
     """
     # These bring in JAX, which explaining a file does not need.
+    from stridewise.xla import constants, internals
     from stridewise.xla.jit import dynamic_arguments, recipe_of, unmarked_jit
     from stridewise.xla.lowering import suspended
     from stridewise.xla.platforms import gpu_architecture, on_platforms
@@ -51,10 +52,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         options = dataclasses.replace(options, arch=gpu_architecture() or options.arch)
     with suspended():
         lowered = unmarked_jit(function, keep_unused=True, **static).lower(*args, **kwargs)
-    text, given = (
-        lowered.as_text(debug_info=True),
-        dynamic_arguments(function, static, args, kwargs),
-    )
+    module, hidden = lowered.compiler_ir(), internals.constants_of(lowered)
+    with module.context:
+        constants.write_in(frontend.functions(module)["main"], hidden)
+    text = lowered.as_text(debug_info=True)
+    given = [*hidden, *dynamic_arguments(function, static, args, kwargs)]
     return explain_module(text, _definition(function), "main", options, given)
 
 

@@ -161,9 +161,7 @@ class Binding:
                 return ConstantParameter(value, int)
         elif kind is int or kind is float or kind is bool or isinstance(value, np.generic):
             return self._scalar(value, marks)  # before arrays: NumPy's scalars may offer DLPack too
-        elif kind is np.ndarray or kind is AbstractArray or hasattr(kind, "__dlpack__"):
-            return self._array(value, marks)
-        elif hasattr(value, "__cuda_array_interface__"):
+        elif kind is np.ndarray or kind is AbstractArray or buffers.is_shared(value):
             return self._array(value, marks)
         if kind is tuple or (is_record(value) and kind is not AbstractArray):
             return self._group(value, marks, depth + 1)

@@ -229,6 +229,11 @@ def numpy_address(array: NDArray) -> int:
     return _word_at(id(array) + _HEADER).value
 
 
+def is_shared(value: Any) -> bool:
+    """Whether it offers its elements by one of the protocols that `locate` knows."""
+    return hasattr(type(value), "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
 def locate(array: Any) -> Buffer:
     """Where an array's elements lie. They are never copied."""
     if isinstance(array, np.ndarray):

@@ -56,6 +56,7 @@ class Site(NamedTuple):
     symbols: Any  # the module's symbol table
     platforms: tuple[str, ...]
     is_local: bool  # if not, XLA may shard the function's arrays across devices
+    constants: list[Any]  # the arrays that it closes over, if JAX passes them as arguments
 
 
 @functools.cache
@@ -67,8 +68,13 @@ def wrap_jit_lowering(wrapper: Callable[[str, Site, Callable[[], Any]], Any]) ->
         try:
             with _looking_up():
                 name, module = params["name"], context.module_context
-                local = _is_local(module.axis_context)
-                site = Site(module.module, module.symbol_table, tuple(module.platforms), local)
+                site = Site(
+                    module.module,
+                    module.symbol_table,
+                    tuple(module.platforms),
+                    _is_local(module.axis_context),
+                    _hoisted(params["jaxpr"]),
+                )
         except MovedError as moved:
             moved.report(fallback=True)
             return lower()
@@ -92,6 +98,7 @@ class Program(NamedTuple):
     is_exported: bool
     is_users: bool  # and not only JAX's own code, as an eager `jnp` call is
     sole_jit: str | None  # the name of the `jit` that is all of the program, if one is
+    constants: list[Any]  # as in a `Site`
 
 
 @functools.cache
@@ -123,7 +130,19 @@ def _describe(name: str, jaxpr: Any, **options: Any) -> Program:
         options["lowering_parameters"].for_export,
         name.startswith("jit") and _holds_user_code(jaxpr.jaxpr),
         jaxpr.eqns[0].params["name"] if is_jit else None,
+        _hoisted(jaxpr),
     )
+
+
+def _hoisted(closed: Any) -> list[Any]:
+    core: Any = importlib.import_module("jax._src.core")
+    return [array for array, _ in core.jaxpr_const_args(closed.jaxpr)]
+
+
+def constants_of(lowered: Any) -> list[Any]:
+    """The arrays that a lowered program takes before the caller's arguments."""
+    with _looking_up():
+        return list(lowered._lowering.const_args)
 
 
 def _holds_user_code(jaxpr: Any) -> bool:

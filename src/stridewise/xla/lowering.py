@@ -17,7 +17,7 @@ from jaxlib.mlir import ir
 
 from stridewise import frontend
 from stridewise.pipeline.options import PLAIN_XLA, Options
-from stridewise.xla import internals, splice
+from stridewise.xla import constants, internals, splice
 from stridewise.xla.platforms import on_platforms
 
 # The options, then the function's own name.
@@ -71,7 +71,8 @@ def lower_jit(name: str, site: internals.Site, lower: Callable[[], Any]) -> Any:
     copy = callee.clone(ip=ir.InsertionPoint(site.module.body)).operation
     symbol = site.symbols.insert(copy)
     call.attributes["callee"] = ir.FlatSymbolRefAttr.get(symbol.value)
-    _compile(copy, site.module, mark[0], options, site.is_local, call.operands)
+    with constants.known(copy, site.constants):
+        _compile(copy, site.module, mark[0], options, site.is_local, call.operands)
     return results
 
 
@@ -91,7 +92,7 @@ def lower_program(program: internals.Program, lower: Callable[[], Any], given: O
         with suspended():
             module = lower()
         main = frontend.functions(module)["main"]
-        with module.context, ir.Location.unknown():
+        with module.context, ir.Location.unknown(), constants.known(main, program.constants):
             arguments = main.regions[0].blocks[0].arguments
             name = re.sub(r"^jit(?:_(.*)|\((.*)\))$", r"\1\2", program.name)
             _compile(main, module, name, options, program.is_local, arguments)

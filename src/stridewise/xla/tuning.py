@@ -27,7 +27,7 @@ from stridewise.runtime import bridge, cache
 from stridewise.schedule import data
 from stridewise.schedule.cost import CostModel
 from stridewise.schedule.planner import schedule_of
-from stridewise.xla import effects
+from stridewise.xla import constants, effects, internals
 from stridewise.xla.cpu_calls import KernelMaker, name_schedules
 
 SECONDS = 30.0  # nothing is begun that should end later, but for one run of each default
@@ -70,7 +70,8 @@ def winner(call: Call, options: Options) -> Iterator[Options]:
     traced = call.trace(_options_for(None, options))
     lowered = traced.lower()
     machine = repr(cpu.host_target()), jaxlib.__version__, jax.devices()[0].device_kind
-    key = cache.key_of("tuned", lowered.as_text(), repr(options), *machine)
+    program = lowered.as_text(), *constants.digests(internals.constants_of(lowered))
+    key = cache.key_of("tuned", *program, repr(options), *machine)
     try:
         if key not in _verdicts:
             _verdicts[key] = cache.cached(key, lambda: contest.run(traced, lowered))

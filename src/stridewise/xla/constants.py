@@ -1,0 +1,64 @@
+"""The arrays that a function closes over, which newer releases of JAX lower to hidden arguments.
+
+Proofs need the elements of an index table or a mask. So such an array is a constant while we
+compile, and whatever still reads it afterwards gets the argument back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
+
+from stridewise.ir import SUPPORTED, is_integral
+from stridewise.passes.partition import LARGEST_EMBEDDED
+from stridewise.xla.platforms import is_on_gpu
+
+_ARGUMENT = "stridewise.argument"  # on a constant: the number of the argument that it stands for
+
+
+def _is_telling(array: Any) -> bool:
+    """Whether its elements might change our code. Weights would only be copied, at some cost."""
+    if array.dtype not in SUPPORTED or not getattr(array, "is_fully_addressable", True):
+        return False
+    if is_integral(array.dtype) or array.nbytes <= LARGEST_EMBEDDED:
+        return True
+    if is_on_gpu(array):
+        return False
+    elements = np.asarray(array)
+    return 0 in elements.strides or bool((elements == elements.flat[0]).all())
+
+
+def write_in(function: Any, arrays: Sequence[Any]) -> None:
+    """Have a function read constants in place of the arguments that JAX made of these arrays."""
+    marks = function.attributes.get("arg_attrs", ())
+    if not (hidden := [k for k, each in enumerate(marks) if "jax.const" in each]):
+        return
+    entry = function.regions[0].blocks[0]
+    with ir.InsertionPoint.at_block_begin(entry), function.location:
+        for number, array in zip(hidden, arrays, strict=True):
+            if _is_telling(array):
+                constant = mlir.ir_constant(np.asarray(array))
+                entry.arguments[number].replace_all_uses_with(constant)
+                if (op := constant.owner.operation).name == "stablehlo.constant":  # no broadcast
+                    op.attributes[_ARGUMENT] = ir.IntegerAttr.get(ir.IndexType.get(), number)
+
+
+@contextlib.contextmanager
+def known(function: Any, arrays: Sequence[Any]) -> Iterator[None]:
+    write_in(function, arrays)
+    yield
+    entry = function.regions[0].blocks[0]
+    for op in [op for op in entry.operations if _ARGUMENT in op.attributes]:
+        op.results[0].replace_all_uses_with(entry.arguments[op.attributes[_ARGUMENT].value])
+        op.erase()
+
+
+def digests(arrays: Sequence[Any]) -> list[str]:
+    """What tells two programs apart whose text is the same."""
+    return [hashlib.sha256(np.asarray(x).tobytes()).hexdigest() for x in arrays if _is_telling(x)]
