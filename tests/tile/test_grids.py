@@ -68,6 +68,18 @@ def test_an_array_that_is_read_is_not_streamed():
     assert ops.stream_vector not in {op.kind for op in nests.walk()}
 
 
+def test_the_passes_over_one_row_share_a_group_and_so_hide_its_fetching():
+    @ct.kernel
+    def softmax(x, y):
+        row = ct.load(x, (ct.bid(0), 0), (1, 1024), padding_mode=ct.PaddingMode.NEG_INF)
+        powers = ct.exp(row - ct.max(row, axis=1, keepdims=True))
+        ct.store(y, (ct.bid(0), 0), powers / ct.sum(powers, axis=1, keepdims=True))
+
+    function = softmax.specialize((noise(3, 1000), noise(3, 1000)))[0].function
+    _, plan = tile_cpu.plan(function, STREAMING)
+    assert sum(group.extents[-1] == 1024 for group in plan.groups()) == 1
+
+
 @ct.kernel
 def permuted(x, y, ROWS: Int, COLUMNS: Int):
     tile = ct.load(x, (ct.bid(0), 0, ct.bid(1)), (ROWS, 2, COLUMNS))

@@ -20,8 +20,10 @@ class FusionJudge:
     values may each lose a little. The group may run up a debt, of at most what those values cost.
     """
 
-    def __init__(self, model: CostModel, needs: Dependences, around: Surroundings) -> None:
-        self.model, self.needs, self.around = model, needs, around
+    def __init__(
+        self, model: CostModel, needs: Dependences, around: Surroundings, *, in_a_block: bool
+    ) -> None:
+        self.model, self.needs, self.around, self.in_a_block = model, needs, around, in_a_block
         self.debt = 0.0
         self._seconds: dict[int, float] = {}  # of the group so far, by its number of stages
 
@@ -29,6 +31,8 @@ class FusionJudge:
         if len(group.nests) > self.model.target.most_nests:
             return False
         is_uncut = _is_one_tile(group)
+        if is_uncut and self.in_a_block:
+            return True  # it has one thread anyway, and its nests hide each other's fetching
         if not (any(group.halos) or len(group.rings) > 1 or stage.is_serial or is_uncut):
             return True  # nothing is computed twice, and nothing can overflow the cache
         others = sorted(

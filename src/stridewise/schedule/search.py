@@ -226,7 +226,7 @@ class Search:
         return plan, spilled
 
     def judge(self, needs: Dependences, around: Surroundings) -> Judge:
-        return FusionJudge(self.model, needs, around)
+        return FusionJudge(self.model, needs, around, in_a_block=self.stager.in_a_block)
 
     def finish(self, group: AnyOpenGroup, schedule: GroupSchedule, around: Surroundings) -> Group:
         """The group with the cheapest of its schedules."""
