@@ -1,6 +1,7 @@
 """A seeded minute of the fuzzer, and proof that it finds and shrinks bugs that are put there."""
 
 import ast
+import random
 import re
 import subprocess
 import sys
@@ -10,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from fuzz.equivalence import inaccurate
+from fuzz.mutation import Choices, mutated
 from fuzz.shrinking import shrink
 from fuzz.steering import GOAL, Coverage
-from fuzz.worker import Verdict
+from fuzz.worker import Case, Verdict
 
 FUZZER = Path(__file__).parents[1] / "tools" / "fuzz"
 SOURCE = Path(__file__).parents[1] / "src" / "stridewise"
@@ -85,14 +87,28 @@ def test_every_rule_is_counted_even_if_it_never_fires():
     assert "\n  sorts.sort_by_keys: 0\n" in report
 
 
-def test_a_campaign_turns_to_the_route_that_reaches_a_rare_rule():
-    """By their weights alone, the second route would get about one program in 170."""
+def test_a_campaign_varies_the_program_that_reaches_a_rare_rule():
     routes, coverage = ["primitives/opt", "large/jit"], Coverage()
-    for _ in range(GOAL):
-        coverage.add(routes[0], Verdict("passed", firings={"common": (1, 1), "rare": (0, 0)}), 1)
-    coverage.add(routes[1], Verdict("passed", firings={"common": (1, 1), "rare": (5, 5)}), 1)
-    assert Counter(coverage.steered_route(seed, routes) for seed in range(100))[routes[1]] > 25
-    assert [*coverage.lines()][-2:] == ["\n1 of 2 fired in fewer than 100 programs", "  rare: 1"]
+    for seed in range(GOAL):
+        firings = {"common": (1, 1), "rare": (0, 0)}
+        coverage.add(Case(routes[0], seed), Verdict("passed", firings=firings, seconds=1))
+    firings = {"common": (1, 1), "rare": (5, 5)}
+    coverage.add(Case(routes[1], -7), Verdict("passed", firings=firings, seconds=1))
+    cases = [coverage.steered_case(seed, routes) for seed in range(100)]
+    assert Counter((x.route, x.seed) for x in cases if x.mutations)[routes[1], -7] > 50
+    assert [*coverage.lines()][-2:] == ["\n1 of 2 fired fewer than 100 times", "  rare: 5"]
+
+
+def test_a_mutation_changes_some_choices_and_keeps_the_rest():
+    def drawn(rng):
+        return [(rng.randint(0, 99), rng.choice("abcde"), rng.random()) for _ in range(200)]
+
+    plain = drawn(random.Random(3))
+    assert drawn(Choices(3)) == plain
+    with mutated((8,)):
+        variant, again = drawn(Choices(3)), drawn(Choices(3))
+    assert variant == again
+    assert 0 < sum(x != y for x, y in zip(plain, variant, strict=True)) < 150
 
 
 def test_an_error_may_be_a_few_times_the_references():

@@ -27,6 +27,7 @@ def _options():
     add = parser.add_argument
     add("routes", nargs="*", default=["*"], help=f"patterns for: {', '.join(ROUTES)}")
     add("--seed", type=int, default=0, help="the first seed")
+    add("--mutations", type=int, nargs="+", default=(), help="check a variant of the program")
     add("--count", type=int, help="stop after so many programs")
     add("--seconds", type=float, default=60, help="start no program after this time")
     add("--faults", type=int, default=math.inf, help="stop after so many faults")
@@ -43,7 +44,7 @@ def _options():
 
 
 def _report(worker, case, verdict, seconds):
-    lines = [f"{case.route} --seed {case.seed}: {verdict.symptom}"]
+    lines = [f"{case}: {verdict.symptom}"]
     if seconds and verdict.is_fault and isinstance(source := worker.source_of(case), str):
 
         def still_fails(variant):
@@ -66,9 +67,10 @@ class Campaign:
         self.options, self.coverage, self.tally = options, Coverage(), defaultdict(Counter)
         self.faults = Counter()  # by route and symptom
         self._source = options.file.read_text() if options.file else None
-        self._count = 1 if options.file else options.count
+        self._count = 1 if options.file or options.mutations else options.count
         self._seeds = itertools.islice(itertools.count(options.seed), self._count)
         self._lock, self._start = threading.Lock(), time.monotonic()
+        self._seen = set()  # the hash of each route and program so far
         self.is_stopped = False
 
     def _next_case(self):
@@ -77,19 +79,30 @@ class Campaign:
         is_late = time.monotonic() - self._start > options.seconds
         if seed is None or is_late or self.is_stopped or self.faults.total() >= options.faults:
             return None
-        choose = route_of if self._count else self.coverage.steered_route
-        return Case(choose(seed, options.routes), seed, self._source)
+        if not self._count:
+            return self.coverage.steered_case(seed, options.routes)
+        return Case(route_of(seed, options.routes), seed, self._source, (*options.mutations,))
+
+    def _is_repeat(self, worker, case):
+        """A mutation may change nothing. Such a variant is neither run nor counted."""
+        if self._count or not isinstance(source := worker.source_of(case), str):
+            return False
+        is_repeat = (key := hash((case.route, source))) in self._seen
+        self._seen.add(key)
+        return is_repeat
 
     def work(self):
         with contextlib.closing(Worker(self.options.patience)) as worker:
             while True:
                 with self._lock:
-                    case, start = self._next_case(), time.monotonic()
+                    case = self._next_case()
                 if not case:
                     return
+                if self._is_repeat(worker, case):
+                    continue
                 verdict = worker.judge(case)
                 with self._lock:
-                    self.coverage.add(case.route, verdict, time.monotonic() - start)
+                    self.coverage.add(case, verdict)
                     self.tally[case.route]["faults" if verdict.is_fault else verdict.symptom] += 1
                     self.faults[case.route, verdict.symptom] += verdict.is_fault
                     is_news = self.faults[case.route, verdict.symptom] <= MOST_SHRUNK
@@ -114,6 +127,8 @@ def main():
         try:
             for job in [pool.submit(campaign.work) for _ in range(options.jobs)]:
                 job.result()
+        except KeyboardInterrupt:
+            pass  # The report then covers the programs so far.
         finally:
             campaign.is_stopped = True
     print(*campaign.lines(), sep="\n")

@@ -153,8 +153,10 @@ class Program:
         xla = Runnable(self.text, "fuzz", "main", ours=False)
         for arguments in self.calls:
             results = run(*arguments)
+            with _validating(sw.Error):  # XLA cannot run every program that it compiles
+                wanted = xla(*arguments)
             try:
-                require_same(results, xla(*arguments))
+                require_same(results, wanted)
             except WrongResultError:
                 with self.types(), jax.disable_jit():
                     require_same(results, self.python(*map(jnp.array, arguments)))

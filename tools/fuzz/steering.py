@@ -1,42 +1,56 @@
-"""What a campaign has reached so far, and which route is likeliest to reach what lags."""
+"""What a campaign has reached so far, and which program to try next so as to reach what lags."""
 
 import random
 from collections import Counter, defaultdict
 
 from fuzz.routes import route_of
+from fuzz.worker import Case
 
-GOAL = 100  # programs in which each rule and pass should fire
-STEERED = 0.75  # the share of programs that are aimed at one of them
+GOAL = 100  # firings of each rule and pass
+STEERED = 0.7  # the share of programs that are variants of one that reached a rare rule
+QUICKEST = 0.05  # seconds. A program that takes less is not preferred for that
 
 
 class Coverage:
     def __init__(self):
         self.firings, self.checked = Counter(), Counter()
-        self.programs = defaultdict(Counter)  # for each rule or pass, by route
+        self.programs = defaultdict(list)  # for each rule or pass: each case, and its seconds
         self.seconds = Counter()  # by route
 
-    def add(self, route, verdict, seconds):
-        self.seconds[route] += seconds
+    def add(self, case, verdict):
+        self.seconds[case.route] += verdict.seconds
         for name, (fired, checked) in verdict.firings.items():
             self.firings[name] += fired
             self.checked[name] += checked
-            self.programs[name].update([route] * bool(fired))
+            self.programs[name] += [(case, verdict.seconds)] * bool(fired and not verdict.is_fault)
 
-    def steered_route(self, seed, routes):
-        """Each route is tried once. Then a rare rule gets a route that reaches it quickly."""
-        if untried := [x for x in routes if x not in self.seconds]:
-            return untried[seed % len(untried)]
-        rng, reached = random.Random(f"steering {seed}"), [x for x in self.programs.values() if x]
-        if not reached or rng.random() > STEERED:
-            return route_of(seed, routes)
-        (counts,) = rng.choices(reached, [(x.total() + 10) ** -3 for x in reached])
-        return rng.choices([*counts], [(n / self.seconds[x]) ** 2 for x, n in counts.items()])[0]
+    def steered_case(self, seed, routes):
+        """Each route is tried once. Then a rare rule gets a variant of a program that reached it.
+
+        Programs that are not variants are shared among the routes partly by their weights, and
+        partly so that each route gets as much time as any other. Only they find a rule first.
+        """
+        rng = random.Random(f"steering {seed}")
+        reached = [name for name, cases in self.programs.items() if cases]
+        if not reached or any(x not in self.seconds for x in routes) or rng.random() > STEERED:
+            neglected = min(routes, key=lambda x: self.seconds[x])
+            is_first = neglected not in self.seconds
+            return Case(neglected if is_first or seed % 2 else route_of(seed, routes), seed)
+        (name,) = rng.choices(reached, [*map(self._need, reached)])
+        cases, seconds = zip(*self.programs[name], strict=True)
+        (parent,) = rng.choices(cases, [max(x, QUICKEST) ** -2 for x in seconds])
+        return parent._replace(mutations=(*parent.mutations, seed))
+
+    def _need(self, name):
+        """Many firings in one program show less than as many programs do."""
+        return (len(self.programs[name]) + 20) ** -3 * (20 if self.firings[name] < GOAL else 1)
 
     def lines(self):
         yield f"{'rule or pass':50} {'programs':>8} {'firings':>8} {'checked':>8}"
-        totals = {name: counts.total() for name, counts in sorted(self.programs.items())}
-        for name, total in totals.items():
-            yield f"{name:50} {total:8} {self.firings[name]:8} {self.checked[name]:8}"
-        rare = [name for name, total in totals.items() if total < GOAL]
-        yield f"\n{len(rare)} of {len(totals)} fired in fewer than {GOAL} programs"
-        yield from (f"  {name}: {totals[name]}" for name in sorted(rare, key=totals.get))
+        for name, cases in sorted(self.programs.items()):
+            yield f"{name:50} {len(cases):8} {self.firings[name]:8} {self.checked[name]:8}"
+        rare = [name for name in sorted(self.programs) if self.firings[name] < GOAL]
+        yield f"\n{len(rare)} of {len(self.programs)} fired fewer than {GOAL} times"
+        yield from (
+            f"  {name}: {self.firings[name]}" for name in sorted(rare, key=self.firings.get)
+        )

@@ -3,8 +3,10 @@
 import contextlib
 import gc
 import multiprocessing
+import os
 import signal
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Mapping
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fuzz import firings
+from fuzz.mutation import mutated
 from fuzz.paths import InvalidProgramError, WrongResultError
 from fuzz.routes import ROUTES
 
@@ -28,12 +31,19 @@ class Case(NamedTuple):
     route: str
     seed: int
     source: str | None = None  # if it is not the seed's own
+    mutations: tuple[int, ...] = ()
+
+    def __str__(self):
+        """The options that reproduce it."""
+        variant = ["--mutations", *self.mutations] if self.mutations else []
+        return " ".join(map(str, (self.route, "--seed", self.seed, *variant)))
 
 
 class Verdict(NamedTuple):
     symptom: str  # what shrinking must keep
     detail: str = ""
     firings: Mapping[str, tuple[int, int]] = {}  # of each rule and pass: all, and those checked
+    seconds: float = 0  # of processor time
 
     @property
     def is_fault(self):
@@ -41,13 +51,14 @@ class Verdict(NamedTuple):
 
 
 def judge(case, effort=1):
+    start = time.process_time()
     with firings.recorded(record := firings.Record(case.seed, effort)):
         verdict = _verdict(case)
     if verdict.symptom == "wrong result" and record.fuel.ran_out and effort == 1:
         closer = judge(case, CLOSER_LOOK)
         verdict = closer if closer.is_fault else verdict
     counts = {name: (record.fired[name], record.checked[name]) for name in firings.NAMES}
-    return verdict._replace(firings=counts)
+    return verdict._replace(firings=counts, seconds=time.process_time() - start)
 
 
 def _verdict(case):
@@ -56,7 +67,7 @@ def _verdict(case):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             warnings.filterwarnings("error", message=".*a fault in Stridewise's compiler")
-            route.check(route.write(case.seed) if case.source is None else case.source, case.seed)
+            route.check(_write(case) if case.source is None else case.source, case.seed)
     except InvalidProgramError as error:
         return Verdict("invalid", str(error))
     except WrongResultError as error:
@@ -74,6 +85,7 @@ def _verdict(case):
 
 def _serve(connection, parents_end):
     parents_end.close()
+    os.setsid()  # Ctrl-C at the terminal is for the campaign alone
     gc.freeze()  # or each full collection would walk all of JAX
     gc.set_threshold(20_000)
     with contextlib.suppress(EOFError):
@@ -83,7 +95,8 @@ def _serve(connection, parents_end):
 
 
 def _write(case):
-    return ROUTES[case.route].write(case.seed)
+    with mutated(case.mutations):
+        return ROUTES[case.route].write(case.seed)
 
 
 class Worker:
@@ -111,7 +124,7 @@ class Worker:
         self._connection.send(job)
         if not self._connection.poll(self._patience):
             self.close()
-            return Verdict("hang", f"no answer in {self._patience} s")
+            return Verdict("hang", f"no answer in {self._patience} s", seconds=self._patience)
         try:
             return self._connection.recv()
         except EOFError:

@@ -1,8 +1,9 @@
 """What all generators share. A program is Python source, so that it can be read and shrunk."""
 
 import contextlib
-import random
 from typing import NamedTuple
+
+from fuzz.mutation import Choices
 
 NARROW_INTEGERS = "int8", "int16", "int32", "uint8", "uint16", "uint32"
 NARROW_DTYPES = "bool_", *NARROW_INTEGERS, "float16", "bfloat16", "float32"
@@ -26,7 +27,7 @@ class Writer:
     """Writes the body of a function. `counters` names the run-time integers that are in scope."""
 
     def __init__(self, seed, *counters):
-        self.random = random.Random(seed)
+        self.random = Choices(seed)
         self.pick, self.between = self.random.choice, self.random.randint
         self.lines, self.depth = [], 0
         self.scope, self.counters = [], [*counters]
