@@ -52,6 +52,7 @@ from stridewise.index.expr import (
     variable,
 )
 from stridewise.index.forms import ARGUMENT, Form, Window, as_form, window
+from stridewise.index.interning import forget_unused, remembered
 from stridewise.index.inverse import Layer, invert, nested
 from stridewise.index.pieces import (
     Box,
@@ -131,6 +132,7 @@ __all__ = [
     "fit",
     "flatten",
     "floordiv",
+    "forget_unused",
     "in_bounds",
     "inside",
     "invert",
@@ -149,6 +151,7 @@ __all__ = [
     "position",
     "recombine",
     "rejoined",
+    "remembered",
     "reshaped",
     "restrict",
     "rewrite",

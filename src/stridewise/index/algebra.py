@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 
@@ -29,11 +28,10 @@ from stridewise.index.expr import (
     lookup,
     total,
 )
+from stridewise.index.interning import remembered
 
 ADDRESSES = 1 << 48
 MOST_CASES = 4  # conditions in a sum that are tried both ways, which takes exponential time
-
-_remembered = functools.lru_cache(maxsize=1 << 14)
 
 
 # Division ---------------------------------------------------------------------------------------
@@ -62,7 +60,7 @@ def _split_digits(x: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:
     return None
 
 
-@_remembered
+@remembered
 def floordiv(x: Expr, divisor: int) -> Expr:
     """x // divisor, for a positive divisor."""
     if x.lo // divisor == x.hi // divisor:
@@ -80,7 +78,7 @@ def floordiv(x: Expr, divisor: int) -> Expr:
     return FloorDiv.make((x,), divisor, x.lo // divisor, x.hi // divisor)
 
 
-@_remembered
+@remembered
 def mod(x: Expr, divisor: int) -> Expr:
     """x % divisor, for a positive divisor: never negative."""
     if x.lo // divisor == x.hi // divisor:
@@ -138,6 +136,7 @@ def _never_above(a: Expr, b: Expr) -> bool:
     return a.hi <= b.lo or (a - b).hi <= 0
 
 
+@remembered
 def minimum(a: Expr, b: Expr | int) -> Expr:
     b = as_expr(b)
     if _never_above(a, b) or _never_above(b, a):
@@ -145,6 +144,7 @@ def minimum(a: Expr, b: Expr | int) -> Expr:
     return Min.make(_ordered((a, b)), None, min(a.lo, b.lo), min(a.hi, b.hi))
 
 
+@remembered
 def maximum(a: Expr, b: Expr | int) -> Expr:
     b = as_expr(b)
     if _never_above(a, b) or _never_above(b, a):
@@ -163,7 +163,7 @@ def is_condition(x: Expr) -> bool:
     return x.within(0, 1) and all(isinstance(atom, Condition) for atom, _ in x.terms)
 
 
-@_remembered
+@remembered
 def nonnegative(x: Expr) -> Expr:
     """The condition x >= 0."""
     if x.lo >= 0 or x.hi < 0:
@@ -200,6 +200,7 @@ def equal(a: Expr, b: Expr | int) -> Expr:
     return all_of((nonnegative(difference), nonnegative(-difference)))
 
 
+@remembered
 def inside(x: Expr, start: Expr | int, stop: Expr | int) -> Expr:
     """The condition start <= x < stop."""
     return all_of((nonnegative(x - start), less(x, stop)))
@@ -240,7 +241,7 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return _all_of(tuple(dict.fromkeys(part for c in conditions for part in conjuncts(c))))
 
 
-@_remembered
+@remembered
 def _all_of(parts: tuple[Expr, ...]) -> Expr:
     if FALSE in parts:
         return FALSE
@@ -265,7 +266,7 @@ def assume(x: Expr, condition: Expr) -> Expr:
     return x if condition.is_constant or x.is_affine else _assume(x, conjuncts(condition))
 
 
-@_remembered
+@remembered
 def _assume(x: Expr, facts: tuple[Expr, ...]) -> Expr:
     def decide(atom: Atom) -> Expr | None:
         if isinstance(atom, Condition):
@@ -301,7 +302,7 @@ def _lowest_given(x: Expr, condition: Expr) -> int:
     return lowest
 
 
-@_remembered
+@remembered
 def select(condition: Expr, a: Expr, b: Expr) -> Expr:
     """a where the condition holds, b elsewhere."""
     if condition.is_constant:
@@ -358,33 +359,29 @@ def _rebuild(atom: Atom, operands: tuple[Expr, ...]) -> Expr:
 
 def rewrite(x: Expr, replace: Callable[[Atom], Expr | None]) -> Expr:
     """Replace atoms, outermost first, and simplify. `None` means: look inside this one."""
-    done: dict[Atom, Expr] = {}
+    return _rewritten(x, replace, {})
 
-    def visit_atom(atom: Atom) -> Expr:
+
+def _rewritten(x: Expr, replace: Callable[[Atom], Expr | None], done: dict[Atom, Expr]) -> Expr:
+    parts, is_changed = [], False
+    for atom, scale in x.terms:
         if (new := done.get(atom)) is None:
             if (new := replace(atom)) is None:
-                operands = tuple(map(visit, atom.operands))
+                operands = tuple([_rewritten(y, replace, done) for y in atom.operands])
                 new = atom.expr if operands == atom.operands else _rebuild(atom, operands)
             done[atom] = new
-        return new
-
-    def visit(expr: Expr) -> Expr:
-        parts = [(visit_atom(atom), scale) for atom, scale in expr.terms]
-        if all(new.atom is old for (new, _), (old, _) in zip(parts, expr.terms, strict=True)):
-            return expr
-        return recombine(total(parts, expr.constant))
-
-    return visit(x)
+        parts.append((new, scale))
+        is_changed = is_changed or new.atom is not atom
+    return recombine(total(parts, x.constant)) if is_changed else x
 
 
 def substitute(x: Expr, values: Mapping[str, Expr]) -> Expr:
     """Replace variables by name, all at once."""
-    if x.names.isdisjoint(values):
-        return x
-    return _substitute(x, tuple((name, values[name]) for name in x.names if name in values))
+    pairs = tuple([(name, values[name]) for name in x.names if name in values])
+    return _substitute(x, pairs) if pairs else x
 
 
-@_remembered
+@remembered
 def _substitute(x: Expr, pairs: tuple[tuple[str, Expr], ...]) -> Expr:
     values = dict(pairs)
 

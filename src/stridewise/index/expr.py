@@ -9,19 +9,18 @@ from __future__ import annotations
 
 import itertools
 import math
-import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, Self
 
-_atoms: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
-_sums: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+from stridewise.index.interning import intern, interned, remembered
+
 _serials = itertools.count()
 
 
 class Atom:
     """A term that is not a sum. Its values lie in `lo..hi`, both included."""
 
-    __slots__ = ("__weakref__", "detail", "hi", "lo", "names", "operands", "serial", "size")
+    __slots__ = ("detail", "hi", "lo", "names", "operands", "serial", "size")
     __match_args__: tuple[str, ...] = ("operands",)
     operands: tuple[Expr, ...]
     detail: Any
@@ -36,9 +35,7 @@ class Atom:
         if lo == hi:
             return const(lo)
         key = (cls, operands, detail, lo, hi)
-        atom = _atoms.get(key)
-        if atom is None:
-            atom = _atoms[key] = cls._create(operands, detail, lo, hi)
+        atom = interned.get(key) or intern(key, cls._create(operands, detail, lo, hi))
         return Expr.intern(0, ((atom, 1),))
 
     @classmethod
@@ -146,7 +143,7 @@ class All(Condition):
 class Expr:
     """`constant + sum(scale * atom for atom, scale in terms)`."""
 
-    __slots__ = ("__weakref__", "constant", "hi", "is_affine", "lo", "names", "size", "terms")
+    __slots__ = ("constant", "hi", "is_affine", "lo", "names", "size", "terms")
     constant: int
     terms: tuple[tuple[Atom, int], ...]
     lo: int
@@ -158,10 +155,10 @@ class Expr:
     @staticmethod
     def intern(constant: int, terms: tuple[tuple[Atom, int], ...]) -> Expr:
         """The one expression with these terms, which must be nonzero and in serial order."""
-        found = _sums.get((constant, terms))
+        found: Expr | None = interned.get(key := (constant, terms))
         if found is not None:
             return found
-        expr = _sums[constant, terms] = Expr()
+        expr = Expr()
         lo = hi = constant
         size, names, is_affine = 0, frozenset[str](), True
         for atom, scale in terms:
@@ -172,17 +169,17 @@ class Expr:
             names = names | atom.names if names else atom.names
         expr.constant, expr.terms, expr.lo, expr.hi = constant, terms, lo, hi
         expr.size, expr.names, expr.is_affine = size, names, is_affine
-        return expr
+        return intern(key, expr)
 
     def __add__(self, other: Expr | int) -> Expr:
         if not isinstance(other, Expr):
             return Expr.intern(self.constant + other, self.terms) if other else self
         if not other.terms:
             return self + other.constant
-        return total(((self, 1), (other, 1)))
+        return _plus(self, other, 1)
 
     def __sub__(self, other: Expr | int) -> Expr:
-        return total(((self, 1), (other, -1))) if isinstance(other, Expr) else self + -other
+        return _plus(self, other, -1) if isinstance(other, Expr) else self + -other
 
     def __rsub__(self, other: int) -> Expr:
         return Expr.intern(other - self.constant, tuple([(x, -scale) for x, scale in self.terms]))
@@ -251,6 +248,7 @@ def as_expr(value: Expr | int) -> Expr:
     return value if isinstance(value, Expr) else const(value)
 
 
+@remembered
 def variable(name: str, lo: int, hi: int) -> Expr:
     return Var.make((), name, lo, max(lo, hi))
 
@@ -266,24 +264,33 @@ def total(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
         constant += expr.constant * factor
         for atom, scale in expr.terms:
             scales[atom] = scales.get(atom, 0) + scale * factor
-    terms = sorted((term for term in scales.items() if term[1]), key=lambda term: term[0].serial)
+    terms = [term for term in scales.items() if term[1]]
+    terms.sort(key=_serial)
     return Expr.intern(constant, tuple(terms))
+
+
+def _serial(term: tuple[Atom, int]) -> int:
+    return term[0].serial
+
+
+@remembered
+def _plus(a: Expr, b: Expr, factor: int) -> Expr:
+    return total(((a, 1), (b, factor)))
 
 
 def atoms_in(exprs: Iterable[Expr]) -> Iterator[Atom]:
     """Each atom once, inner ones first."""
-    seen: set[Atom] = set()
+    return iter(dict.fromkeys(itertools.chain.from_iterable(map(_atoms_of, exprs))))
 
-    def visit(expr: Expr) -> Iterator[Atom]:
-        for atom, _ in expr.terms:
-            if atom not in seen:
-                seen.add(atom)
-                for operand in atom.operands:
-                    yield from visit(operand)
-                yield atom
 
-    for expr in exprs:
-        yield from visit(expr)
+@remembered
+def _atoms_of(x: Expr) -> tuple[Atom, ...]:
+    found: dict[Atom, None] = {}
+    for atom, _ in x.terms:
+        for operand in atom.operands:
+            found.update(dict.fromkeys(_atoms_of(operand)))
+        found[atom] = None
+    return tuple(found)
 
 
 def lookups_in(exprs: Iterable[Expr]) -> Iterator[Lookup]:

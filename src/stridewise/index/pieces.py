@@ -24,6 +24,7 @@ from stridewise.index.expr import (
     atoms_in,
     variable,
 )
+from stridewise.index.interning import remembered
 from stridewise.index.space import Shape, axis_name
 
 Box: TypeAlias = Mapping[str, range]
@@ -132,6 +133,7 @@ def _join(first: Piece, second: Piece) -> Piece | None:
     return None
 
 
+@remembered
 def slope(x: Expr, name: str) -> int | None:
     """What x gains when the variable grows by one, if that is the same everywhere."""
     gain = 0

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from stridewise.index.algebra import all_of, floordiv, inside, mod, recombine, substitute
 from stridewise.index.expr import Expr, Var, atoms_in, total, variable
+from stridewise.index.interning import remembered
 
 Shape: TypeAlias = tuple[int, ...]
 Index: TypeAlias = tuple[Expr, ...]
 
 
+@remembered
 def axis_name(axis: int) -> str:
     return f"i{axis}"
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def position(shape: Shape) -> Index:
     """Any position in an array of this shape. Along an axis of one element it is 0."""
     return tuple(variable(axis_name(axis), 0, extent - 1) for axis, extent in enumerate(shape))
@@ -34,11 +35,17 @@ def compose(exprs: Iterable[Expr], index: Iterable[Expr]) -> Index:
     return tuple(substitute(expr, values) for expr in exprs)
 
 
+@remembered
 def row_major(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def flatten(index: Sequence[Expr], shape: Shape) -> Expr:
+    return _flattened(tuple(index), tuple(shape))
+
+
+@remembered
+def _flattened(index: Index, shape: Shape) -> Expr:
     return recombine(total(zip(index, row_major(shape), strict=True)))
 
 
@@ -60,6 +67,7 @@ def unflatten(offset: Expr, shape: Shape) -> Index:
     return (*quotients[:1], *inner)
 
 
+@remembered
 def reshaped(index: Index, shape: Shape, target: Shape) -> Index:
     """The index in `target` of the element at `index` in `shape`.
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stridewise.index import Shape
+from stridewise.index import Shape, remembered
 from stridewise.ir import ops
 from stridewise.ir.core import Block, Op, OpKind, Value
 from stridewise.ir.types import I64, INDEX, DType, Literal, NDArray, Type, signed
@@ -28,12 +28,12 @@ class Builder:
     def emit(
         self, kind: OpKind, *operands: Value, regions: Sequence[Block] = (), **attributes: Any
     ) -> Sequence[Value]:
-        shared = self._share and kind.pure and not regions
+        if regions or not (self._share and kind.pure):
+            return self._append(Op(kind, operands, attributes, regions, self.origin))
         key = (kind, operands, *attributes.items())
-        if shared and key in self._known:
-            return self._known[key]  # type: ignore[no-any-return]
-        results = self._append(Op(kind, operands, attributes, regions, self.origin))
-        if shared:
+        results: Sequence[Value] | None = self._known.get(key)
+        if results is None:
+            results = self._append(Op(kind, operands, attributes, (), self.origin))
             self._known[key] = results
         return results
 
@@ -75,7 +75,7 @@ class Builder:
                 new.results = self.inline(old, new.arguments, values)
             regions.append(new)
         outer, self.origin = self.origin, op.origin or self.origin
-        operands = (values.get(operand, operand) for operand in op.operands)
+        operands = [values.get(operand, operand) for operand in op.operands]
         results = self.emit(op.kind, *operands, regions=regions, **op.attributes)
         values.update(zip(op.results, results, strict=True))
         self.origin = outer
@@ -133,7 +133,11 @@ class Builder:
         return self.emit(ops.case, choice, regions=regions)
 
     def constant(self, value: Any, dtype: DType = I64, shape: Shape = ()) -> Value:
-        return self.splat(self(ops.constant, value=Literal(np.asarray(value, dtype))), shape)
+        # Most constants are small integers. Floats are not remembered, since 0.0 equals -0.0.
+        literal = (
+            _integer(value, dtype) if type(value) is int else Literal(np.asarray(value, dtype))
+        )
+        return self.splat(self(ops.constant, value=literal), shape)
 
     def like(self, value: Any, model: Value) -> Value:
         return self.constant(value, model.dtype, model.shape)
@@ -192,6 +196,11 @@ class Builder:
         return parts[0] if len(parts) == 1 else self(ops.concatenate, *parts, axis=axis)
 
 
+@remembered
+def _integer(value: int, dtype: DType) -> Literal:
+    return Literal(np.asarray(value, dtype))
+
+
 def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
     """The items, with the one at `axis` replaced by any number of others."""
     return (*items[:axis], *new, *items[axis + 1 :])
@@ -201,9 +210,10 @@ def constant_of(value: Value) -> NDArray | None:
     """The one element that a tile is known to hold everywhere."""
     while value.op and value.op.kind is ops.broadcast:
         value = value.op.operands[0]
-    if value.op and value.op.kind is ops.constant and value.tile.size == 1:
-        return value.op["value"].array.reshape(())  # type: ignore[no-any-return]
-    return None
+    if not value.op or value.op.kind is not ops.constant:
+        return None
+    array: NDArray = value.op.attributes["value"].array
+    return array.reshape(()) if array.size == 1 else None
 
 
 def is_elementwise(region: Block) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from stridewise.errors import VerificationError
-from stridewise.index import Expr, Index, Shape
+from stridewise.index import Expr, Index, Shape, remembered
 from stridewise.ir.types import DType, TileType, Type
 
 
@@ -92,12 +92,14 @@ class Op:
     ) -> None:
         self.kind, self.operands, self.attributes = kind, tuple(operands), attributes
         self.regions, self.origin = tuple(regions), origin
-        self.results = tuple(Value(type, self) for type in self.inferred_types())
+        self.results = tuple([Value(type, self) for type in self.inferred_types()])
 
     def inferred_types(self) -> list[Type]:
+        operands = tuple([operand.type for operand in self.operands])
+        if not (self.attributes or self.regions):
+            return [*_plain_types(self.kind, operands)]
         keywords = {**self.attributes, "regions": self.regions} if self.regions else self.attributes
-        types = self.kind.infer(*(operand.type for operand in self.operands), **keywords)
-        return types if isinstance(types, list) else [types]
+        return _listed(self.kind.infer(*operands, **keywords))
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
@@ -109,11 +111,25 @@ class Op:
 
     @property
     def pure(self) -> bool:
-        return self.kind.pure and all(op.pure for region in self.regions for op in region.ops)
+        if not (self.regions and self.kind.pure):
+            return self.kind.pure
+        return all(op.pure for region in self.regions for op in region.ops)
 
     def inputs(self) -> list[Value]:
         """The operands, then the outer values that the regions use."""
-        return [*self.operands, *(value for region in self.regions for value in region.captures())]
+        inputs = [*self.operands]
+        for region in self.regions:
+            inputs += region.captures()
+        return inputs
+
+
+def _listed(types: Type | list[Type]) -> list[Type]:
+    return types if isinstance(types, list) else [types]
+
+
+@remembered
+def _plain_types(kind: OpKind, operands: tuple[Type, ...]) -> list[Type]:
+    return _listed(kind.infer(*operands))
 
 
 @dataclass(eq=False)
@@ -126,15 +142,25 @@ class Block:
 
     def walk(self) -> Iterator[Op]:
         """All ops at any depth, each before those in its regions."""
-        for op in self.ops:
-            yield op
-            for region in op.regions:
-                yield from region.walk()
+        pending = self.ops[::-1]
+        while pending:
+            yield (op := pending.pop())
+            for region in op.regions[::-1]:
+                pending += region.ops[::-1]
 
     def captures(self) -> list[Value]:
-        defined = {*self.arguments, *(result for op in self.ops for result in op.results)}
-        used = [*(value for op in self.ops for value in op.inputs()), *self.results]
-        return list(dict.fromkeys(value for value in used if value not in defined))
+        used, defined = list[Value](), {*self.arguments}
+        self._collect(used, defined)
+        return [value for value in dict.fromkeys(used) if value not in defined]
+
+    def _collect(self, used: list[Value], defined: set[Value]) -> None:
+        for op in self.ops:
+            used += op.operands
+            defined.update(op.results)
+            for region in op.regions:
+                defined.update(region.arguments)
+                region._collect(used, defined)
+        used += self.results
 
     @property
     def signature(self) -> tuple[list[Type], list[Type]]:

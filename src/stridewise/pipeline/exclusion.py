@@ -8,7 +8,10 @@ import os
 import threading
 from collections.abc import Iterator
 
+from stridewise.index import forget_unused
+
 _lock = threading.RLock()
+_depth = 0  # how often the thread that holds the lock has taken it
 # A fork waits for the lock. Otherwise the child could inherit it held, with no thread to free it.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -23,11 +26,18 @@ def exclusive() -> Iterator[None]:
     The garbage collector is off meanwhile: it would walk all of JAX's objects again and again, and
     what a compilation makes is alive until it ends.
     """
+    global _depth
     with _lock:
         collecting = gc.isenabled()
-        gc.disable()
         try:
+            _depth += 1
+            gc.disable()
             yield
         finally:
-            if collecting:
-                gc.enable()
+            _depth -= 1
+            try:
+                if not _depth:
+                    forget_unused()
+            finally:
+                if collecting:
+                    gc.enable()

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-
 from stridewise import index as ix
-from stridewise.index import Expr
+from stridewise.index import Expr, Index, Shape
 from stridewise.limits import MOST_PIECES
 from stridewise.stages.intervals import NOWHERE_ELSE, Interval
 from stridewise.stages.stage import Spans, Stage, box_of
@@ -23,12 +21,17 @@ def _distances(stage: Stage, access: Access, axis: int) -> tuple[Interval, ...]:
     gap = access.index[axis] - stage.position[axis]
     if gap.is_constant:
         return (Interval(gap.constant, gap.constant),)
-    inside = ix.conjuncts(ix.in_bounds(access.index, access.source.shape))
+    inside = _conditions_to_be_inside(access.index, access.source.shape)
     guards = frozenset(g for g in (*access.guards, *inside) if not g.names.isdisjoint(gap.names))
     return _piecewise(gap, guards, stage.spans)
 
 
-@functools.lru_cache(maxsize=4096)
+@ix.remembered
+def _conditions_to_be_inside(index: Index, shape: Shape) -> tuple[Expr, ...]:
+    return ix.conjuncts(ix.in_bounds(index, shape))
+
+
+@ix.remembered
 def _piecewise(gap: Expr, guards: frozenset[Expr], spans: Spans) -> tuple[Interval, ...]:
     box = {name: span for name, span in box_of(spans).items() if name in gap.names}
     pieces = ix.split((gap, *guards), box, MOST_PIECES)
@@ -36,7 +39,7 @@ def _piecewise(gap: Expr, guards: frozenset[Expr], spans: Spans) -> tuple[Interv
     return tuple({Interval(x.lo, x.hi) for x in used})
 
 
-@functools.lru_cache(maxsize=4096)
+@ix.remembered
 def the_short_way(ranges: tuple[Interval, ...], circle: int) -> tuple[Interval | None, bool]:
     """The hull of some distances on a periodic axis of length `circle`, and whether any wraps.
 

@@ -6,10 +6,8 @@ out of bounds where a guard makes its value unused. Terms are interned, like ind
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -18,6 +16,7 @@ import numpy as np
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
+from stridewise.index.interning import intern, interned
 from stridewise.ir import BOOL, DType, Literal, NDArray, Op, OpKind, ops
 from stridewise.limits import DEEPEST_RECURSION, LARGEST_INDEX, LARGEST_MERGED_INDEX
 from stridewise.stages.intervals import Interval
@@ -25,8 +24,8 @@ from stridewise.target import OPERATIONS
 
 REDUCTION_VARIABLE = "k"
 
-_interned: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 _serials = itertools.count()
+_NO_NAMES = frozenset[str]()
 T = TypeVar("T", bound="Term")
 
 
@@ -82,7 +81,7 @@ class Func(Source):
 
 
 class Term:
-    __slots__ = ("__weakref__", "children", "depth", "detail", "dtype", "exprs", "names")
+    __slots__ = ("children", "depth", "detail", "dtype", "exprs", "names")
     children: tuple[Term, ...]
     exprs: Index
     detail: Any
@@ -99,16 +98,17 @@ class Term:
         exprs: Index = (),
     ) -> T:
         key = (cls, dtype, detail, children, exprs)
-        term: T | None = _interned.get(key)
+        term: T | None = interned.get(key)
         if term is None:
-            term = _interned[key] = cls()
+            term = cls()
             term.dtype, term.detail, term.children, term.exprs = dtype, detail, children, exprs
-            names, depth = frozenset[str](), 0
-            for x in exprs:
-                names |= x.names
+            names, depth = _NO_NAMES, 0
+            for part in (*exprs, *children):
+                names = part.names if names <= part.names else names | part.names
             for child in children:
-                names, depth = names | child.names, max(depth, child.depth)
+                depth = max(depth, child.depth)
             term.names, term.depth = names, depth + 1
+            intern(key, term)
         return term
 
 
@@ -246,7 +246,11 @@ def read(source: Source, index: Iterable[Expr]) -> Term:
 
 
 def apply(kind: OpKind, operands: Iterable[Term], dtype: DType) -> Term:
-    operands = tuple(operands)
+    return _applied(kind, tuple(operands), dtype)
+
+
+@ix.remembered
+def _applied(kind: OpKind, operands: tuple[Term, ...], dtype: DType) -> Term:
     if all(isinstance(operand, Const) for operand in operands):
         arrays: list[NDArray] = [operand.detail.array for operand in operands]
         with np.errstate(all="ignore"):
@@ -314,13 +318,16 @@ class Transform:
         self._on_expr, self._on_read, self._skip = on_expr, on_read, skip
         self.done: dict[Term, Term] = {}
 
+    def expr(self, x: Expr) -> Expr:
+        return self._on_expr(x)
+
     def __call__(self, term: Term) -> Term:
         if (new := self.done.get(term)) is None:
             new = self.done[term] = term if self._skip(term) else self._rebuild(term)
         return new
 
     def _rebuild(self, term: Term) -> Term:
-        exprs = tuple(map(self._on_expr, term.exprs))
+        exprs = tuple([self.expr(x) for x in term.exprs])
         if isinstance(term, Choice) and exprs[0].is_constant:
             return self(term.children[0 if exprs[0].constant else 1])
         if isinstance(term, Read):
@@ -344,6 +351,11 @@ def substitution(values: Mapping[str, Expr]) -> Transform:
 
 def at(term: Term, index: Iterable[Expr]) -> Term:
     """A term, which is a function of position, evaluated at this index."""
+    return _at(term, tuple(index))
+
+
+@ix.remembered
+def _at(term: Term, index: Index) -> Term:
     return substitution(ix.binding(index))(term)
 
 
@@ -359,11 +371,11 @@ class Redirection(Transform):
         on_read: Callable[[Source, Index], Term],
         on_lookup: Callable[[Source, Index], Term] | None = None,
     ) -> None:
-        super().__init__(self.expr, on_read)
+        super().__init__(on_read=on_read)
         self._on_lookup = on_lookup or on_read
 
     def expr(self, x: Expr) -> Expr:
-        return x if x.is_affine else ix.rewrite(x, self._lookup)
+        return ix.rewrite(x, self._lookup) if not x.is_affine and _lookups((x,)) else x
 
     def _lookup(self, atom: ix.Atom) -> Expr | None:
         if not isinstance(atom, ix.Lookup):
@@ -411,16 +423,26 @@ def has_huge_index(parts: Iterable[Term]) -> bool:
 
 def walk(*roots: Term) -> list[Term]:
     """Each term once, children first."""
+    return [*_in_order(roots)]
+
+
+@ix.remembered
+def _in_order(roots: tuple[Term, ...]) -> tuple[Term, ...]:
     order: dict[Term, None] = {}
-    pending = [(root, False) for root in reversed(roots)]
-    while pending:
-        term, expanded = pending.pop()
-        if expanded:
-            order[term] = None
-        elif term not in order:
-            pending.append((term, True))
-            pending += [(child, False) for child in reversed(term.children)]
-    return list(order)
+    path, unvisited = list[Term](), [iter(roots)]  # for each term on the path, its other children
+    while True:
+        for term in unvisited[-1]:
+            if not term.children:
+                order[term] = None
+            elif term not in order:
+                path.append(term)
+                unvisited.append(iter(term.children))
+                break
+        else:
+            if not path:
+                return tuple(order)
+            order[path.pop()] = None
+            unvisited.pop()
 
 
 @dataclass(eq=False, slots=True)
@@ -453,11 +475,12 @@ def accesses(root: Term, exprs: Iterable[Expr] = ()) -> Iterator[Access]:
             guards[child] = guards[child] & passed if child in guards else passed
 
 
-@functools.lru_cache(maxsize=1024)
+@ix.remembered
 def _lookups(exprs: Index) -> list[ix.Atom]:
     return [atom for atom in ix.atoms_in(exprs) if isinstance(atom, ix.Lookup)]
 
 
+@ix.remembered
 def operations(*roots: Term) -> int:
     """A rough cost of one element."""
     return sum(map(_own_cost, walk(*roots)))
@@ -476,7 +499,7 @@ def weight(kind: object) -> int:
     return _COSTS.get(kind, 1)
 
 
-@functools.lru_cache(maxsize=1024)
+@ix.remembered
 def is_data(x: Expr) -> bool:
     """Whether an index is looked up element by element, and not just once a trip."""
     return any(not isinstance(name, LoopCounter) for atom in _lookups((x,)) for name in atom.names)
