@@ -146,6 +146,7 @@ PASSES = {
     "stages: copied sources": Pass("stages.conversions", "convert_sources", _other_stages),
     "stages: shared passes": Pass("stages.tables", "_join", _always),
     "stages: running totals": Pass("stages.running_totals", "_down_columns", _always),
+    "stages: joined loops": Pass("lower.cpu.nests", "GroupEmitter._joined", _always),
     "stages: interleaved rows": Pass("stages.reductions", "_interleaved", _always),
     "stages: contractions": Pass("stages.contractions", "contract", _gave_one),
     "stages: reduced runs": Pass("stages.runs", "define_runs", _always),

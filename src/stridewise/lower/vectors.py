@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -361,17 +361,35 @@ class Lanes:
                 for k, row in enumerate(part):
                     self.builder.remember((self, row.loop), totals[k * each : (k + 1) * each].copy)
 
-    def _reduce_rows(self, reductions: Sequence[Reduction]) -> list[Value]:
+    def reduce_with(
+        self, reduction: Reduction, alone: Reduction, riders: Callable[[Lanes], None]
+    ) -> int:
+        """Reduce a row in the lanes that it has `alone`, and call `riders` for each whole vector.
+
+        Return the number of elements that those vectors cover.
+        """
+        totals = self._reduce_rows([reduction], alone, riders)
+        self.builder.remember((self, reduction.loop), totals.copy)
+        return alone.length - alone.length % self._row_loop(alone)[1]
+
+    def _reduce_rows(
+        self,
+        reductions: Sequence[Reduction],
+        model: Reduction | None = None,
+        riders: Callable[[Lanes], None] | None = None,
+    ) -> list[Value]:
         """Reduce along rows. The lanes take successive elements, and are combined at the end."""
-        b, model = self.builder, reductions[0]
+        b, model = self.builder, model or reductions[0]
         (count, width, start, stop), each = self._row_loop(model), len(model.elements)
         here = terms.substitution({self.name: self.first})
         roots = [here(element) for reduction in reductions for element in reduction.elements]
 
-        def elements(first: Expr) -> list[Value]:
+        def elements(first: Expr, *, is_whole: bool = True) -> list[Value]:
             lanes = Lanes(
                 self.frame, REDUCTION_VARIABLE, first, width, self.vector_bytes, self.ahead
             )
+            if riders and is_whole:
+                riders(lanes)
             return [*map(lanes.vector, roots)]
 
         def combined(totals: Sequence[Value], new: Sequence[Value]) -> list[Value]:
@@ -392,7 +410,9 @@ class Lanes:
             new = tail._condition(
                 ix.nonnegative(ix.variable(REDUCTION_VARIABLE, 0, width - 1) + left - width)
             )
-            pairs = zip(combined(totals, elements(count - width)), totals, strict=True)
+            pairs = zip(
+                combined(totals, elements(count - width, is_whole=False)), totals, strict=True
+            )
             totals = [b(ops.select, b.splat(new, (width,)), *pair) for pair in pairs]
         while width > 1:
             width //= 2

@@ -43,6 +43,7 @@ class GroupSchedule:
     interleave: int = 1  # parts of a tile from which a shared scatter takes its updates in turn
     jam: int = 1  # rows that a nest makes in one loop, where they share loads; see `jamming.py`
     jam_axis: int = 0  # the axis along which the jammed rows follow each other
+    join: bool = False  # whether a row's reduction shares its loop with others; see `joining.py`
     band: int = BANDS[0]  # rows by which the front moves, if register tiles run down that axis
     specialize: bool = True  # whether the interior has code of its own, with no tests for edges
     points: int = 1  # how many points each thread of a GPU takes

@@ -22,6 +22,7 @@ from stridewise import index as ix
 from stridewise.ir.ops import CACHE_LINE
 from stridewise.limits import LARGEST_LOCAL, SHORT_ROW
 from stridewise.schedule import jamming
+from stridewise.schedule.joining import in_registers, riders_by_host
 from stridewise.schedule.plan import Group, Nest
 from stridewise.schedule.products import Tiled
 from stridewise.schedule.streams import can_bypass_cache
@@ -89,8 +90,17 @@ def load_of(
     rank = len(group.extents)
     load = Load(halo=[0.0] * rank, read_halo=[0.0] * rank, depth=group.ring_depth)
     total, jammed = 0.0, jamming.jammed_nests(group)
-    for nest in group.nests:
-        if (first := nest.stages[0]).is_contraction:
+    riders = riders_by_host(group)
+    for nest in (x for x in group.nests if not any(x in each for each in riders.values())):
+        if nest in riders:
+            *others, loop = sorted(_loops_of(nest, group), key=jamming.reduces_rows)
+            stages = [stage for each in (*riders[nest], loop) for stage in each.stages]
+            loops = dataclasses.replace(nest, stages=stages), *others
+            ringless = in_registers(group, [*riders[nest], nest])
+            weight = sum(
+                _count_nest(load, group, x, work_of, target, ringless=ringless) for x in loops
+            )
+        elif (first := nest.stages[0]).is_contraction:
             if (work := work_of(first)) not in _TILED:
                 _TILED[work] = Tiled(first, work, target)
             load.products.append(_TILED[work])
@@ -99,10 +109,10 @@ def load_of(
         else:
             is_jammed = nest in jammed
             weight = sum(
-                _count_nest(load, group, x, [*map(work_of, x.stages)], target, is_jammed=is_jammed)
+                _count_nest(load, group, x, work_of, target, is_jammed=is_jammed)
                 for x in _loops_of(nest, group)
             )
-        load.nests += group.is_covered_by(nest)
+        load.nests += group.is_covered_by(riders.get(nest, [nest])[0])
         total += weight
         for axis, halo in enumerate(nest.halo):
             load.halo[axis] += weight * halo.width
@@ -124,9 +134,17 @@ def _loops_of(nest: Nest, group: Group) -> list[Nest]:
 
 
 def _count_nest(
-    load: Load, group: Group, nest: Nest, works: list[Work], target: Target, *, is_jammed: bool
+    load: Load,
+    group: Group,
+    nest: Nest,
+    work_of: Callable[[Stage], Work],
+    target: Target,
+    *,
+    is_jammed: bool = False,
+    ringless: Collection[Stage] = (),
 ) -> float:
     """Add a nest's events to the load, and return roughly how many they are."""
+    works = [*map(work_of, nest.stages)]
     siblings, events, first = set(nest.stages), Counter[str](), works[0]
     lanes = target.vector_bytes // max(work.itemsize for work in works)
     lanes = min(lanes, 1 << first.length.bit_length() - 1)
@@ -151,7 +169,7 @@ def _count_nest(
         events["scalar"] += work.rows * (
             work.per_row + OPERATIONS.combining_lanes * stage.reduces_row
         )
-        if stage in group.rings:
+        if stage in group.rings and stage not in ringless:
             events["access"] += count
             load.reread += stage.volume * stage.dtype.itemsize
         for touch in (touch for touch in work.touches if work.row in touch.steps):

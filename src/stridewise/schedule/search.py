@@ -41,6 +41,7 @@ from stridewise.schedule.fusion_cost import FusionJudge
 from stridewise.schedule.grouping import Dependences, in_order
 from stridewise.schedule.inlining import proposal, recomputable
 from stridewise.schedule.jamming import jammed_nests
+from stridewise.schedule.joining import riders_by_host
 from stridewise.schedule.list_passes import cheaper_again, is_worth_packing
 from stridewise.schedule.plan import Branch, Group, Loop, Plan, TimeBlock
 from stridewise.schedule.planner import Planner
@@ -387,7 +388,9 @@ class Search:
     def finish(self, group: AnyOpenGroup, schedule: GroupSchedule, around: Surroundings) -> Group:
         """The group with the cheapest of its schedules."""
         whole = group.finish()
-        whole.schedule = schedule
+        whole.schedule = dataclasses.replace(schedule, join=not self.stager.in_a_block)
+        if not riders_by_host(whole):
+            whole.schedule = schedule
         seconds, streams = self.tile(whole, around), self.target.prefetched_streams
         seconds = self._widen_band(whole, around, seconds) if whole.is_banded else seconds
         if (load := self.model.load(whole)).across is not None:

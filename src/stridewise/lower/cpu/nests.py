@@ -9,9 +9,10 @@ parallel over tiles:
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from stridewise import index as ix
@@ -30,13 +31,14 @@ from stridewise.lower.cpu.tiles import GroupTile
 from stridewise.lower.cpu.versions import row_versions
 from stridewise.lower.frame import Frame, View
 from stridewise.schedule.jamming import jammed_nests, may_repeat_rows
+from stridewise.schedule.joining import in_registers, riders_by_host
 from stridewise.schedule.plan import Group, Nest
 from stridewise.schedule.prefetching import plan_prefetches, transposed_blocks
 from stridewise.schedule.streams import is_flushed
 from stridewise.schedule.unrolling import may_interleave, scatter_method
 from stridewise.stages import terms
 from stridewise.stages.stage import Method, Stage
-from stridewise.stages.terms import Array, Source, Term
+from stridewise.stages.terms import REDUCTION_VARIABLE, Array, Source, Term
 from stridewise.target import Target
 
 Place: TypeAlias = tuple[Index, Index]  # a row's real coordinates, and its unwrapped ones
@@ -62,6 +64,7 @@ class GroupEmitter:
         self.products: dict[Nest, ContractionEmitter]  # of that tile
         self.last = len(group.extents) - 1
         self.jammed = jammed_nests(group)
+        self.riders = riders_by_host(group)
         self.prefetches = plan_prefetches(group, target)
         self.unroll = dict(zip(group.nests, group.schedule.unroll, strict=False))
         self.method = scatter_method(group)
@@ -155,7 +158,8 @@ class GroupEmitter:
             if group.stride > 1 and may_repeat_rows(group):
                 front = frame.fix(ix.maximum(ix.minimum(front, stop - group.stride), start))
             for nest in group.nests:
-                self._at_front(nest, front - nest.lag, start - nest.lag, stop - nest.lag)
+                if not any(nest in riders for riders in self.riders.values()):
+                    self._at_front(nest, front - nest.lag, start - nest.lag, stop - nest.lag)
 
     def _at_front(self, nest: Nest, row: Expr, lowest: Expr, highest: Expr) -> None:
         """The nest's rows for one step of the front, which goes from `lowest` to `highest`."""
@@ -197,8 +201,32 @@ class GroupEmitter:
                     self._band(nest, (*real, here), (*unwrapped, row))
         elif nest in self.jammed:
             self._jam(nest, real, unwrapped)
+        elif nest in self.riders:
+            self._joined(nest, real, unwrapped)
         else:
             self._rows(nest, [(real, unwrapped)], general=not self.group.schedule.specialize)
+
+    def _joined(self, host: Nest, real: Index, unwrapped: Index) -> None:
+        """Make one row of a host and of its riders, which hand their values over in registers."""
+        riders, siblings = self.riders[host], dict[Source, Term]()
+        length, ringless = len(riders[0].spans[-1]), in_registers(self.group, [*riders, host])
+
+        def row_of(nest: Nest, siblings: dict[Source, Term]) -> Row:
+            stop = ix.const(nest.spans[-1].stop)
+            x = ix.variable(ROW, 0, stop.hi - 1)
+            return self._row(nest, (*real, x), (*unwrapped, x), ix.ZERO, stop, siblings, ringless)
+
+        rows = [row_of(nest, siblings) for nest in riders]
+        stores = [store for row in rows for store in row.stores]
+        hints = [hint for row in rows for hint in row.prefetches]
+        along = terms.substitution({ROW: ix.variable(REDUCTION_VARIABLE, 0, length - 1)})
+        self.rows.joined(
+            row_of(host, {stage: along(term) for stage, term in siblings.items()}),
+            row_of(host, {}),
+            dataclasses.replace(rows[0], stores=stores, prefetches=hints),
+        )
+        for nest in (*riders, host):
+            self._flush(nest, [(real, unwrapped)])
 
     def _jam(self, nest: Nest, real: Index, unwrapped: Index) -> None:
         """Make several rows in one loop if all are in the interior, or else one by one."""
@@ -230,7 +258,7 @@ class GroupEmitter:
             return ix.all_of((*inside, ix.inside(base, first, end - count + 1)))
 
         x = ix.variable(ROW, nest.spans[-1].start, nest.spans[-1].stop - 1)
-        rows = (self._row(nest, (*here, x), (*there, x), x, x) for here, there in block({}))
+        rows = (self._row(nest, (*here, x), (*there, x), x, x, {}) for here, there in block({}))
         boxes, _ = row_versions(Row.joined([*rows]).roots, _box_of(corner[0]))
         arms = [functools.partial(self._rows, nest, block(box), general=False) for box in boxes]
         self.frame.cases([*map(is_within, boxes)], [*arms, one_by_one])
@@ -249,19 +277,31 @@ class GroupEmitter:
                 x = ix.variable(ROW, span.start, span.stop - 1)
                 start, stop = frame.fix(start, hi=span.stop - 1), frame.fix(stop, span.start + 1)
                 rows = [
-                    self._row(nest, (*real, x), (*unwrapped, x + lap * circle), start, stop)
+                    self._row(nest, (*real, x), (*unwrapped, x + lap * circle), start, stop, {})
                     for real, unwrapped in places
                 ]
                 for row, (real, _) in zip(rows, places, strict=True):
                     prefetches.listed_rows(frame, row, real[-1], self.target)
                 self._emit_row(nest, Row.joined(rows), _box_of(places[0][0]), general=general)
+        self._flush(nest, places)
+
+    def _flush(self, nest: Nest, places: Sequence[Place]) -> None:
         if any(is_flushed(self.group, nest, stage) for stage in nest.stages):
             for place in places:
                 flush(self.tile, self.rows, nest, *place)
 
-    def _row(self, nest: Nest, real: Index, unwrapped: Index, start: Expr, stop: Expr) -> Row:
+    def _row(
+        self,
+        nest: Nest,
+        real: Index,
+        unwrapped: Index,
+        start: Expr,
+        stop: Expr,
+        siblings: dict[Source, Term],
+        ringless: Collection[Stage] = (),
+    ) -> Row:
+        """`siblings` has the stages whose values are in registers, and gains the nest's own."""
         values = self.tile.variables(nest.stages[0], real)
-        siblings: dict[Source, Term] = {}
         stores: list[tuple[View, Index, Term]] = []
         guard = ix.TRUE
         for stage in nest.stages:
@@ -273,7 +313,7 @@ class GroupEmitter:
             if assumed := self.assumed.get(stage):
                 body, places = assumed.simplified(body), tuple(map(assumed, places))
             term = siblings[stage] = addressed(terms.substitution(values)(body))
-            if ring := self.tile.rings.get(stage):
+            if stage not in ringless and (ring := self.tile.rings.get(stage)):
                 stores.append(
                     (ring.view, ring.index(real, unwrapped, self.tile.corner), ring.stored(term))
                 )

@@ -187,6 +187,27 @@ class RowEmitter:
                 lanes.share_loops(row.roots, row.jam)
             lanes.store(row.stores, in_turn=row.in_turn)
 
+    def joined(self, host: Row, alone: Row, riders: Row) -> None:
+        """Make the riders in the loop of the host's reduction; see `schedule/joining.py`.
+
+        `alone` is the host as it would be without them.
+        """
+        reduction, model = (
+            next(x for x in terms.walk(*row.roots) if isinstance(x, Reduction))
+            for row in (host, alone)
+        )
+        along = riders.where({ROW: ix.variable(REDUCTION_VARIABLE, 0, model.length - 1)})
+
+        def ride(lanes: Lanes) -> None:
+            prefetches.streams(along, lanes)
+            lanes.store(along.stores, in_turn=True)
+
+        lanes = self._lanes(host, ix.ZERO, 1)
+        done = lanes.reduce_with(reduction, model, ride)
+        if done < model.length and riders.stores:
+            self.exact(dataclasses.replace(riders, start=ix.const(done), tapers=True))
+        lanes.store(host.stores)
+
     def exact(self, row: Row) -> None:
         """Make each element from `start` to `stop` once and in order, as an update needs."""
         frame, (view, index, _) = self.frame, row.stores[0]

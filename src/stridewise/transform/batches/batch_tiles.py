@@ -149,7 +149,9 @@ def _size(
     total = sum(x.tile.nbytes for x in touched if extent in x.shape and not _is_spread(x))
     row = 1 if is_turned else each  # the elements that each place adds to a row
     size = min(tiling.elements // row, tiling.nbytes * extent // total, extent // LEAST_TILES)
-    size = max(size, min(tiling.elements, LONG_ROW) // each, 1)
+    # A short row costs less than a tile that overflows the cache several times.
+    overflows = LONG_ROW // each * total > 4 * tiling.nbytes * extent
+    size = max(size, min(tiling.elements, LONG_ROW // 2 if overflows else LONG_ROW) // each, 1)
     size = max(size, min(tiling.elements, 2 * LANES)) if is_turned else size
     return size - size % LANES if size > LANES else size
 
