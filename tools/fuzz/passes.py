@@ -134,6 +134,7 @@ PASSES = {
     "stages: bounds": Pass(
         "stages.bounds", "propagate_bounds", lambda _, stages: any(x.bounds for x in stages)
     ),
+    "stages: alignment": Pass("stages.alignment", "_starts", lambda starts, *_: starts),
     "stages: windows": Pass("stages.updates", "_within", _always),
     "stages: moving scatters": Pass("stages.updates", "_invert_moving", _gave_one),
     "stages: levels": Pass("stages.levels", "in_one_level", _gave_one),

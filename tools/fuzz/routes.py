@@ -20,6 +20,7 @@ from fuzz.idioms import random_idiom, random_staged_idiom
 from fuzz.indexing import random_access
 from fuzz.induction import random_induction
 from fuzz.kernels import random_kernel
+from fuzz.layers import random_layers
 from fuzz.lists import random_lists, random_particles
 from fuzz.little import LITTLE
 from fuzz.loops import random_batch, random_time_loop
@@ -69,6 +70,8 @@ ROUTES = {
     "regions/cpu": Route(15, random_regions, paths.on_guarded_cpu),
     "regions/emulator": Route(1, random_regions, paths.on_emulator),
     "regions/passes": Route(5, random_regions, paths.through_passes),
+    "layers/cpu": Route(10, random_layers, paths.on_guarded_cpu),
+    "layers/emulator": Route(1, random_layers, paths.on_emulator),
     "batches/cpu": Route(6, random_batch, paths.on_guarded_cpu),
     "batches/emulator": Route(3, random_batch, paths.on_emulator),
     "trips/passes": Route(15, trips.random_trips, trips.through_passes),

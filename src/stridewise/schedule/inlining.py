@@ -5,7 +5,8 @@ and one load for each reader. An inlined value costs its operations again for ea
 
 1. A value that only moves elements is inlined, as that adds no work, unless each of many
    reads would have to choose among many parts.
-2. A value is kept if some reader asks for its elements many times over, as a broadcast does.
+2. A value is kept if some reader asks for its elements many times over, as a broadcast does. So is
+   a costly one that would be computed once for each row, such as a source on one plane of a grid.
 3. Any other value is inlined if that takes no more operations than keeping it.
 
 In `y = a + b; z = y[1:] * y[:-1]`, `y` has three operations and two readers. The second reader's
@@ -21,11 +22,11 @@ import math
 from collections import Counter
 from collections.abc import Collection
 
-from stridewise.limits import CHEAP, FAR, LARGEST_LOCAL, SHORT_ROW, SPARSE
+from stridewise.limits import CHEAP, FAR, LANES, LARGEST_LOCAL, SHORT_ROW, SPARSE
 from stridewise.stages import terms
 from stridewise.stages.blocks import StagedBlock
 from stridewise.stages.graph import Graph, is_view, only_moves
-from stridewise.stages.inlining import Candidate, Keeps
+from stridewise.stages.inlining import Candidate, Demand, Keeps
 from stridewise.stages.stage import Stage
 from stridewise.stages.terms import Array, Choice, Func, Source, Term
 
@@ -59,11 +60,37 @@ def _is_cheaper_inlined(value: Candidate) -> bool:
     readers, cost = len(asked), terms.operations(value.body)
     # The few blocks of one reduction each take their own part of a value, like a single reader.
     are_blocks = readers <= SHORT_ROW and all(x.reader.is_reduction for x in value.demands)
+    if _is_only_probed(value):
+        return False
+    if cost > CHEAP and size >= LANES and any(map(_is_once_a_row, value.demands)):
+        return False
     if sum(asked) <= size and (cost <= CHEAP or are_blocks):
         return True
     if cost <= CHEAP:
         readers = sum(SPARSE * repeats > size for repeats in asked)
     return (readers - 1) * cost <= 1 + readers
+
+
+def _is_only_probed(value: Candidate) -> bool:
+    """Whether a value goes to memory as it is, where its other readers can find their few elements.
+
+    If they computed those again, all that the value is made of would have to be kept for them.
+    """
+    size = math.prod(value.shape)
+    dense = [x for x in value.demands if SPARSE * x.repeats > size]
+    if len(dense) != 1 or len(value.demands) == 1 or only_moves(value.body):
+        return False
+    reader, is_whole_formula = dense[0].reader, dense[0].depth == 1
+    is_copy = is_whole_formula and reader.shape == value.shape and dense[0].place == reader.position
+    return is_copy and bool(reader.store) and not reader.is_update
+
+
+def _is_once_a_row(demand: Demand) -> bool:
+    """Whether all of a row reads one element, which would be computed alone and not in a vector."""
+    reader = demand.reader
+    if reader.is_reduction or not reader.spans or len(reader.spans[-1]) < LANES:
+        return False
+    return not any(reader.position[-1].names & x.names for x in demand.place)
 
 
 def _is_only_a_view(value: Candidate) -> bool:

@@ -61,9 +61,9 @@ def spill(groups: Sequence[AnyOpenGroup]) -> list[Stage]:
 def _keeper(stage: Stage, indices: list[Index]) -> Stage:
     """The stage to store: this one, or a copy of the part that is read, if that is small."""
     spans = []
-    for extent, column in zip(stage.shape, zip(*indices, strict=True), strict=True):
-        first = min(max(0, min(x.lo for x in column)), extent - 1)
-        spans.append(range(first, max(first + 1, min(extent, max(x.hi for x in column) + 1))))
+    for span, column in zip(stage.spans, zip(*indices, strict=True), strict=True):
+        first = min(max(span.start, min(x.lo for x in column)), span.stop - 1)
+        spans.append(range(first, max(first + 1, min(span.stop, max(x.hi for x in column) + 1))))
     part = Stage(tuple(spans), stage.body)
     if 8 * part.volume > stage.volume:
         return stage

@@ -2,7 +2,7 @@
 
 1. `Stager.graph` gives each op's result a term, and notes what must be in memory.
 2. `Stager.stages` inlines values or keeps them as stages, as the schedule says.
-3. It then shapes those stages, and bounds them to the parts that are read.
+3. It then shapes and aligns those stages, and bounds them to the parts that are read.
 
 The regions of the block's loops and branches are blocks too. Each is a `Site`, staged on its own.
 """
@@ -16,12 +16,14 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from stridewise import index as ix
+from stridewise.analysis.demands import demands
 from stridewise.analysis.induction import is_filled, steps
 from stridewise.analysis.recovery import Recovery
 from stridewise.analysis.regions import Versions
 from stridewise.ir import I64, Block, Builder, Op, Value, ops
 from stridewise.limits import LARGEST_LOCAL
 from stridewise.stages import effects, terms
+from stridewise.stages.alignment import align
 from stridewise.stages.bounds import expose_masks, propagate_bounds
 from stridewise.stages.conversions import convert_sources, merge_last_axes
 from stridewise.stages.fields import shape_stages
@@ -176,6 +178,8 @@ class Stager:
             stages = merge_last_axes(stages, graph.layout.merge)
         if graph.layout.copies:
             stages = convert_sources(stages, graph.layout.copies)
+        if not (self.in_a_block or self.target.gpu):
+            align(stages)
         if not self.in_a_block:
             propagate_bounds(stages)
         nodes: list[Node] = [*stages, *others]
@@ -266,7 +270,7 @@ class Stager:
             _array(graph, starts[k], storage) if k in starts else None
             for k in range(len(op.results))
         ]
-        scope = graph.scope_of(captured, is_arm=op.kind is ops.case)
+        scope = graph.scope_of(captured, demands(op.regions), is_arm=op.kind is ops.case)
         sequence = None if op.pure else len(graph.effects)
         if graph.layout.invariants and not (is_parallel or op.kind is ops.case):
             scope = graph.converted(scope)

@@ -15,6 +15,7 @@ import math
 from collections.abc import Container, Hashable, Mapping, Sequence
 
 from stridewise import index as ix
+from stridewise.analysis.demands import Demand
 from stridewise.analysis.recovery import Recovery
 from stridewise.analysis.regions import Versions, is_small_part
 from stridewise.index import Expr, Index, Shape
@@ -166,7 +167,9 @@ class Graph:
     def term(self, value: Value) -> Term:
         return self.values[value]
 
-    def scope_of(self, values: Sequence[Value], *, is_arm: bool = False) -> dict[Value, Term]:
+    def scope_of(
+        self, values: Sequence[Value], demands: Mapping[Value, Demand], *, is_arm: bool = False
+    ) -> dict[Value, Term]:
         """What a region needs of these values: terms that read only memory.
 
         An index is also known by its expression, so what that looks up is needed as well.
@@ -189,7 +192,7 @@ class Graph:
             if (value := pending.pop()) in scope:
                 continue
             if value in self.values:
-                scope[value] = from_memory(self._for_a_region(value))
+                scope[value] = from_memory(self._for_a_region(value, demands.get(value)))
                 pending += self.looked_up(value)
             elif value.op and value.op.kind is ops.tensor_view:
                 pending += value.op.operands
@@ -206,9 +209,24 @@ class Graph:
 
         return dict(zip(scope, map(terms.Redirection(fetch), scope.values()), strict=True))
 
-    def _for_a_region(self, value: Value) -> Term:
-        """A value's term for a region. One with many parts along a long axis is stored first."""
+    def _for_a_region(self, value: Value, box: Demand | None) -> Term:
+        """A value's term for a region, which reads nothing outside a box of it.
+
+        Of a computed value, only a small box is stored. Integers are left whole, as indices may
+        look them up anywhere. A value with many parts along a long axis is stored first.
+        """
         term, shape = self.values[value], value.shape
+        extents = tuple(map(len, box)) if box and not is_integral(value.dtype) else shape
+        funcs = (x.source for x in terms.accesses(term) if isinstance(x.source, Func))
+        if (
+            box
+            and extents != shape
+            and any(is_small_part(math.prod(extents), x.size) for x in funcs)
+        ):
+            inside = (x + span.start for x, span in zip(ix.position(extents), box, strict=True))
+            part = self.define(terms.at(term, inside), extents)
+            here = ix.position(shape)
+            return terms.at(part, (x - span.start for x, span in zip(here, box, strict=True)))
         is_long = any(shape[axis] > LONGEST_UNROLLED for axis in fragmented_axes(term, shape))
         return self.define(term, shape) if is_long else term
 

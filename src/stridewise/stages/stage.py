@@ -23,6 +23,7 @@ from stridewise.stages.terms import (
     Source,
     Term,
     accesses,
+    at,
     is_data,
     operations,
 )
@@ -97,6 +98,16 @@ class Stage(Source):
         vars(self).pop("accesses", None)
         vars(self).pop("cost", None)
 
+    def move(self, offsets: Shape) -> None:
+        """Shift the domain of a stage that is no update. Its readers have to follow."""
+        pairs = [*zip(self.spans, offsets, strict=True)]
+        self.spans = tuple(range(span.start + by, span.stop + by) for span, by in pairs)
+        self.shape = tuple(span.stop for span in self.spans)
+        self.position = tuple(ix.narrowing(box_of(self.spans)).values())
+        before, store = [x - by for x, by in zip(self.position, offsets, strict=True)], self.store
+        store = store and dataclasses.replace(store, index=ix.compose(store.index, before))
+        self.redefine(at(self.body, before), store)
+
     def transform(self, change: Redirection) -> None:
         store = self.store
         if store and self.is_update:
@@ -111,6 +122,10 @@ class Stage(Source):
         places = (*store.index, store.guard, store.apart) if store else ()
         found = accesses(self.body, (*self.bounds, *places))
         return [access for access in found if not (store and access.source is store.array)]
+
+    @property
+    def size(self) -> int:
+        return self.volume
 
     @functools.cached_property
     def cost(self) -> int:

@@ -1,0 +1,63 @@
+"""Values on slabs of a grid, as in absorbing layers, and probes that read a part of one."""
+
+from fuzz.arrays import aimed_program, along, interior_stencil, loop, periodic_stencil
+from fuzz.little import condition
+
+_SLABS = "-3:", "-4:", ":3", "2:6", "-7:-2", "5:6", "1:", "2:-1", "-6::2"
+
+
+def _slab(w, x):
+    return ", ".join(w.pick(_SLABS) if w.chance(0.6) else ":" for _ in x.shape)
+
+
+def _costly(w, x, a, b):
+    """A value that is worth keeping as a stage."""
+    mixed = w.mix(f"({w.mix(a, b, x.dtype)})", f"({w.mix(b, a, x.dtype)})", x.dtype)
+    return w.assign(f"small({mixed})" if "float" in x.dtype else mixed)
+
+
+def layer(w, x):
+    x = w.summable(x)
+    at, axis = _slab(w, x), w.axis(x)
+    grid = _costly(w, x, x, w.pick((w.like(x), f"jnp.roll({x}, 1, {axis})")))
+    part = _costly(w, x, f"{grid}[{at}]", f"{w.like(x)}[{at}]")
+    moved = w.pick(("jnp.roll({}, 1, {})", "jnp.flip({}, {})", "{}.max({}, keepdims=True)", "{}"))
+    other = _costly(w, x, part, moved.format(part, axis))
+    forms = (
+        f"{grid}.at[{at}].add({other} - {part})",
+        f"{grid}.at[{at}].set({other}) + {x}.at[{at}].set({part})",
+        f"{grid} + {w.fitted(other, f'{x}.shape')} - {w.fitted(part, f'{x}.shape')}",
+        f"{grid}.at[{at}].add({part}) + {other}.max()",
+    )
+    w.let(w.pick(forms), x)
+
+
+def halves(w, x):
+    x = w.summable(x)
+    axis, cut, grid = w.axis(x), w.between(1, 7), _costly(w, x, x, w.like(x))
+    ends = (f"[{along(axis, end)}]" for end in (f":{cut}", f"{cut}:"))
+    parts = [_costly(w, x, f"{grid}{end}", f"{x}{end}") for end in ends]
+    joined = [f"jnp.concatenate([{', '.join(parts[::way])}], {axis})" for way in (1, -1)]
+    w.let(f"{joined[0]} - jnp.roll({w.pick(joined)}, {w.between(0, 1)}, {axis})", x)
+
+
+def probe(w, x):
+    x = w.summable(x)
+    grid = _costly(w, x, x, w.like(x))
+    seen = w.pick(("{0}[{1}]", "({0} * 2)[{1}]", "({0} - {3})[{1}][..., -1:]", "{0}[{2}]"))
+    first, second = (seen.format(grid, _slab(w, x), _slab(w, x), x) for _ in range(2))
+    total, other = (f"{text}.sum(dtype={x}.dtype)" for text in (first, second))
+    trip = f"lambda t, s: s + jnp.where({first} > t, 1, 0).sum(dtype={x}.dtype)"
+    forms = (
+        f"lax.cond({condition(w, x)}, lambda: {total}, lambda: {w.pick((other, f'{x}.min()'))})",
+        f"lax.fori_loop(0, ({w.scalar()}) % 5, {trip}, {x}.min())",
+    )
+    w.let(f"{w.pick((x, grid))} + {w.pick(forms)}", x)
+
+
+STEPS = [loop, *4 * [layer], halves, *2 * [probe], interior_stencil, periodic_stencil]
+EXTENTS = [(40, 300)], [(9, 40), (20, 90)], [(40, 70), (8, 12)], [(8, 16), (8, 16), (8, 40)]
+
+
+def random_layers(seed):
+    return aimed_program(seed, STEPS, *EXTENTS[seed % len(EXTENTS)], most_steps=3)
