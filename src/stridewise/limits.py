@@ -220,6 +220,18 @@ SPARE = 1.1
 GROWTH_A_TRIP = 0.03  # Halos and rings add at least this share of work with each trip of a block.
 STRAGGLING = 1.5  # Lanes that leave a loop at different trips wait this much longer, for the last.
 
+# The effort of compiling -------------------------------------------------------------------------
+
+# Where effort is spared, a loop whose count is not known is trusted to make only this many trips.
+FEWEST_UNKNOWN_TRIPS = 8
+# With only LLVM's light passes, code is 5% slower as a rule, and twice as slow at worst. Groups get
+# those while they have no more than this share of the time in all.
+LIGHT_SHARE = 0.1
+PLAIN_SHARE = 0.005  # Likewise for code with no version for the interior, which is 3 times slower.
+# Recomputing values or copying sources seldom makes up for a layout that is this many times slower.
+MOST_MADE_UP = 2
+SMALLEST_PART = 300  # Lines of LLVM that take 20 ms, which repays a module and a thread of its own.
+
 # GPUs --------------------------------------------------------------------------------------------
 
 BLOCK_THREADS = 128  # A block has this many threads, unless its kernel has a reason for more.

@@ -25,10 +25,10 @@ def test_a_long_compile(is_terminal, monkeypatch):
             if "LLVM" in self.getvalue():
                 told.set()
 
-    def slowly(text):
+    def slowly(text, *rest):
         if "@descriptor = constant" in text:
             told.wait(60 if is_terminal else 0.1)
-        return compile_object(text)
+        return compile_object(text, *rest)
 
     def wave(u):
         return jnp.cos(u) * (3.25 + is_terminal)

@@ -69,7 +69,7 @@ def test_a_second_process_compiles_nothing(tmp_path):
         import jax.numpy as jnp, stridewise as sw
         from stridewise.runtime import machine
         made, compile = [], machine.compile_object
-        machine.compile_object = lambda text: made.append(text) or compile(text)
+        machine.compile_object = lambda *args: made.append(args) or compile(*args)
         print(sw.jit(lambda x: jnp.roll(x, 1) * x, fallback=False)(jnp.arange(3)), len(made))"""
     environment = os.environ | {"STRIDEWISE_CACHE_DIR": str(tmp_path)}
     outputs = [
@@ -126,6 +126,7 @@ def test_a_folder_that_anyone_may_write_to_is_ignored(compiles):
 
 def test_after_an_upgrade_a_running_process_files_nothing(compiles, monkeypatch):
     monkeypatch.setattr(fingerprint, "of_files", lambda: b"a newer release")
+    monkeypatch.setattr(cache, "_runs_one_release", cache._runs_one_release.__wrapped__)
     cache._compiler.cache_clear()
     assert cache.key_of("test") == KEY
     assert compiles() and not cache.folder().exists()

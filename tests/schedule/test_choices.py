@@ -151,7 +151,7 @@ def test_a_long_chain_compiles_its_repeated_groups_once():
     function = read(stablehlo(chain, shaped(64, 512)))
     groups = [*cpu.plan(function, target).groups()]
     assert max(len(group.nests) for group in groups) <= target.most_nests
-    assert cpu.llvm(function, target).count("define internal void @task") < len(groups) - 1
+    assert cpu.llvm(function, target).count("define void @task") < len(groups) - 1
 
 
 def test_a_chain_of_any_length_needs_no_deep_recursion():

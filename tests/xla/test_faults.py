@@ -218,7 +218,9 @@ def named():
 def test_names_stay_out_of_code_and_of_file_names(tmp_path, monkeypatch):
     monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
     texts, compile_object = [], machine.compile_object
-    monkeypatch.setattr(machine, "compile_object", lambda x: texts.append(x) or compile_object(x))
+    monkeypatch.setattr(
+        machine, "compile_object", lambda *x: texts.append(x[0]) or compile_object(*x)
+    )
     agrees(named(), u := noise(5, 71))
     assert sw.explain(named(), u).regions
     assert texts and not any("../" in text for text in texts)

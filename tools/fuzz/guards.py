@@ -7,7 +7,7 @@ import numpy as np
 from support import fenced
 
 from stridewise.ir.ops.memory import UNWRITTEN
-from stridewise.runtime import machine
+from stridewise.runtime import machine, parts
 
 _POINTER, _WORD = ctypes.c_void_p, ctypes.c_int64
 _Kernel = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER)
@@ -28,7 +28,7 @@ class GuardedKernel:
 
     def __init__(self, llvm, results, aliases):
         self._library, self._results = (
-            machine.Library(machine.compile_object(llvm), "descriptor"),
+            machine.Library([machine.compile_object(*x) for x in parts.split(llvm)], "descriptor"),
             results,
         )
         self._descriptor = _Descriptor.from_address(self._library.addresses["descriptor"])

@@ -22,7 +22,7 @@ def random_search(seed):
     fuses_anything, flips = odd.random() < 0.4, odd.choice([0, 0, 0.1, 0.4])
     rows = random.Random(f"loops over rows {seed}")
 
-    joins = random.Random(f"joins {seed}")
+    joins, lights = random.Random(f"joins {seed}"), random.Random(f"lights {seed}")
     stored = random.Random(f"storage {seed}")
     share_stored = stored.choice([0, 0, 0.5])
 
@@ -123,6 +123,7 @@ def random_search(seed):
                     prefetch=pick([False, True]),
                     specialize=rng.random() < 0.8,
                     join=joins.random() < 0.7,
+                    is_light=lights.random() < 0.4,
                 )
                 self.tile(group, around)
             return group

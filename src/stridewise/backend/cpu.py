@@ -1,4 +1,7 @@
-"""Loop-level IR as one LLVM module. It exports `@descriptor`, which `runtime/handler.ll` reads."""
+"""Loop-level IR as one LLVM module. It exports `@descriptor`, which `runtime/handler.ll` reads.
+
+Tasks and subroutines are exported too, so that `runtime/parts.py` can compile each apart.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +24,7 @@ _SUBNORMALS = importlib.resources.files(__package__).joinpath("subnormals.ll").r
 _LAP = importlib.resources.files(__package__).joinpath("lap.ll").read_text()
 _POLL = importlib.resources.files(__package__).joinpath("poll.ll").read_text()
 _PARAMETERS = "ptr %buffers, ptr %arena, ptr %team"
+_LIGHT = '"light"'  # marks a function for `runtime/parts.py`
 LARGE_RESULT = 1 << 20  # bytes from which a result is worth huge pages; see `runtime/memory.ll`
 
 
@@ -32,7 +36,7 @@ def to_llvm(nests: Nests, target: Target) -> str:
     for k, buffer in enumerate(buffers):
         f.names[buffer] = _buffer(f, k)
     emit_block(f, nests.function)
-    f.finish(f"internal void @kernel({_PARAMETERS}) noinline")
+    f.finish(f"void @kernel({_PARAMETERS}) noinline {_LIGHT * nests.is_light}")
     results = _result_sizes(module, nests.output_bytes)
     sizes = (nests.arena + -nests.arena % ops.CACHE_LINE, module.scratch, target.threads)
     tables = f"ptr {results}", f"ptr {_timers(module, nests.function)}"
@@ -96,7 +100,8 @@ def _parallel(f: Function, op: Op) -> list[str]:
     emit_block(task, region, ["%number", "%scratch"])
     if any(inner.kind in (ops.stream, ops.stream_vector) for inner in region.walk()):
         task.do("fence seq_cst")
-    name = task.finish_once("ptr %record, i64 %number, ptr noalias %scratch")
+    marks = _LIGHT * op.attributes.get("is_light", False)
+    name = task.finish_once("task", "ptr %record, i64 %number, ptr noalias %scratch", marks)
     if op.attributes.get("subnormals"):
         f.module.add(_SUBNORMALS.replace("@TASK", name))
         name += ".exact"
@@ -111,11 +116,12 @@ def _parallel(f: Function, op: Op) -> list[str]:
 
 
 def _subroutine(f: Function, op: Op) -> str:
-    (region,), inner, name = op.regions, Function(f.module), f.fresh("@subroutine")
+    (region,), inner = op.regions, Function(f.module)
     emit_block(inner, region, [inner.fresh() for _ in region.arguments])
-    inner.finish(f"internal void {name}({', '.join(map(inner.typed, region.arguments))}) noinline")
     f.literals.add(op.result)
-    return name
+    return inner.finish_once(
+        "subroutine", ", ".join(map(inner.typed, region.arguments)), "noinline"
+    )
 
 
 def _call(f: Function, op: Op) -> None:

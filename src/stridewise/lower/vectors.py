@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
@@ -57,7 +58,9 @@ class Lanes:
         self.frame, self.builder, self.vector_bytes = frame, frame.builder, vector_bytes
         self.name, self.first, self.width, self.ahead = name, first, width, ahead
         self.shape = shape_of(width)
-        self._vectors = Materializer(frame.builder, self._leaf)
+        # A bound method would make a cycle, which keeps all terms until the collector runs.
+        leaf = functools.partial(type(self)._leaf, weakref.proxy(self))
+        self._vectors = Materializer(frame.builder, leaf)
         self._values: dict[Term, Value] = {}
         self._records: dict[patterns.Strided, tuple[int, int]] = {}
 

@@ -76,11 +76,11 @@ class Candidate:
         return Estimates(*json.loads(cache.cached(cache.key_of(self.key, "times"), self._estimate)))
 
     def _estimate(self) -> bytes:
-        search, plan = self._search, self.plan
+        search, _ = self._search, self.plan
         spent, allowed = search.budget.spent, search.budget.allowed
         reason = f"{TOO_LONG} about {spent:.0f} s, and its budget is {allowed:.0f} s"
         overrun = reason if search.budget.is_overrun else ""
-        is_plain = not all(group.schedule.specialize for group in plan.groups())
+        is_plain = search.budget.has_cut_code
         return json.dumps([search.seconds, search.xla_seconds, overrun, is_plain]).encode()
 
     @functools.cached_property

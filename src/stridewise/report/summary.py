@@ -94,7 +94,9 @@ def _group(group: Group) -> str:
     if (overlap := tiling.overlap - 1 if tiling else group.overlap) >= 0.005:
         parts.append(f"{overlap:.0%} recomputed")
     if not group.schedule.specialize:
-        parts.append("plain code, to stay within the budget for compile time")
+        is_minor = group.schedule.is_light
+        cause = "as it takes little time" if is_minor else "to keep the budget for compile time"
+        parts.append(f"plain code, {cause}")
     return (
         f"group over {shape(group.extents)}: {', '.join(parts)}, {in_bytes(_traffic(group))} moved"
     )

@@ -8,6 +8,7 @@ import hashlib
 import os
 import re
 import stat
+import sys
 import tempfile
 import time
 import warnings
@@ -18,8 +19,10 @@ from stridewise.runtime import fingerprint, machine
 
 MOST_BYTES = 256 << 20
 ABANDONED_AFTER = 3600  # seconds, for the temporary file of a writer that was killed
+TRIMS = 64  # times that the folder is trimmed while a process writes `MOST_BYTES`
 
 _OURS = re.compile(r"[0-9a-f]{64}\.(kernel|\w+\.partial)")
+_untrimmed: dict[Path, int] = {}  # the bytes written to each folder since it was trimmed
 
 
 @functools.cache
@@ -43,10 +46,17 @@ def cached_object(key: str, make_llvm: Callable[[], str]) -> bytes:
 
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
-    """The bytes under a key, made if they are missing. A file holds a checksum, then the bytes."""
+    """The bytes under a key, made if they are missing."""
+    if (image := find(key)) is None:
+        keep(key, image := make())
+    return image
+
+
+def find(key: str) -> bytes | None:
+    """The bytes under a key. A file holds a checksum, then the bytes."""
     path = folder() / f"{key}.kernel"
     if is_open_to_all(path.parent):
-        return make()
+        return None
     with contextlib.suppress(OSError):
         content = path.read_bytes()
         checksum, image = content[:32], content[32:]
@@ -54,13 +64,28 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
             with contextlib.suppress(OSError):
                 os.utime(path)
             return image
-    image = make()
+    return None
+
+
+def keep(key: str, image: bytes) -> None:
+    directory = folder()
     with contextlib.suppress(OSError):
-        # After an upgrade, modules that load late are new, and the key may not describe their code.
-        if fingerprint.of_files() == fingerprint.AT_IMPORT:
-            write(path, _checksum(key, image) + image)
-            _trim(path.parent)
-    return image
+        if is_open_to_all(directory) or not _runs_one_release(len(sys.modules)):
+            return
+        write(directory / f"{key}.kernel", _checksum(key, image) + image)
+        _untrimmed[directory] = _untrimmed.get(directory, MOST_BYTES) + len(image)
+        if TRIMS * _untrimmed[directory] >= MOST_BYTES:
+            _untrimmed[directory] = 0
+            _trim(directory)
+
+
+@functools.lru_cache(maxsize=1)
+def _runs_one_release(modules: int) -> bool:
+    """After an upgrade, modules that load late are new, and a key may not describe their code.
+
+    The answer holds until the number of `modules` changes.
+    """
+    return fingerprint.of_files() == fingerprint.AT_IMPORT
 
 
 def is_open_to_all(directory: Path) -> bool:

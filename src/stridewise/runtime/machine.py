@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,54 +86,92 @@ def cache_sizes() -> dict[int, int]:
     return sizes
 
 
-@functools.cache
-def _target_machine(processor: Processor) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(processor.triple).create_target_machine(
-        cpu=processor.name, features=processor.features, opt=2, reloc="pic", codemodel="small"
-    )
+_idle_machines: dict[Processor, list[Any]] = defaultdict(list)
 
 
-def _optimized(text: str, machine: Any) -> Any:
+@contextlib.contextmanager
+def _target_machine(processor: Processor) -> Iterator[Any]:
+    """A code generator that no other thread is using."""
+    try:
+        machine = _idle_machines[processor].pop()
+    except IndexError:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        machine = llvm.Target.from_triple(processor.triple).create_target_machine(
+            cpu=processor.name, features=processor.features, opt=2, reloc="pic", codemodel="small"
+        )
+    yield machine
+    _idle_machines[processor].append(machine)
+
+
+def _unlocked(name: str) -> Any:
+    """A function of llvmlite's library, without the one lock that llvmlite puts around them all.
+
+    That lock protects LLVM's global context. Each of our modules has a context of its own.
+    """
+    function = getattr(llvm.ffi.lib, f"LLVMPY_{name}")
+    return getattr(function, "_cfn", function)
+
+
+def _optimized(text: str, machine: Any, is_light: bool = False) -> Any:
     """The loops are as we want them, so LLVM neither vectorizes nor unrolls."""
     module = llvm.parse_assembly(text, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
-    run_passes(module, machine, tuning)
+    run_passes(module, machine, tuning, _light_passes() if is_light else None)
     return module
 
 
-def run_passes(module: Any, machine: Any, tuning: Any) -> None:
+def _light_passes() -> Any:
+    """These take a fifth of the time of `-O1`. The code generator still hoists values."""
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    return passes
+
+
+def run_passes(module: Any, machine: Any, tuning: Any, passes: Any = None) -> None:
+    """Run these passes, or else the default ones for the tuning."""
     builder = llvm.create_pass_builder(machine, tuning)
-    passes = builder.getModulePassManager()
-    passes.run(module, builder)
+    passes = passes or builder.getModulePassManager()
+    _unlocked("RunNewModulePassManager")(passes, module, builder)
     llvm.NewPassManager._dispose(passes)  # llvmlite 0.50 never does, and loses 50 kB each time
     passes.detach()
 
 
-def compile_object(text: str) -> bytes:
-    machine = _target_machine(host())
-    return bytes(machine.emit_object(_optimized(text, machine)))
+def compile_object(text: str, is_light: bool = False) -> bytes:
+    """Several threads may call this at once."""
+    with _target_machine(host()) as machine, llvm.ffi.OutputString() as error:
+        module = _optimized(text, machine, is_light)
+        if not (buffer := _unlocked("TargetMachineEmitToMemory")(machine, module, True, error)):
+            raise RuntimeError(str(error))
+    try:
+        return ctypes.string_at(*(_unlocked(f"GetBuffer{x}")(buffer) for x in ("Start", "Size")))
+    finally:
+        _unlocked("DisposeMemoryBuffer")(buffer)
 
 
 def compile_assembly(text: str, processor: Processor) -> str:
-    machine = _target_machine(processor)
-    return str(machine.emit_assembly(_optimized(text, machine)))
+    with _target_machine(processor) as machine:
+        return str(machine.emit_assembly(_optimized(text, machine)))
 
 
 class Library:
-    """An object, linked into the process for as long as this lives.
+    """An object or several, linked into the process for as long as this lives.
 
     Each has its own linker, because a shared one leaks some memory for every library it loads.
     """
 
-    def __init__(self, image: bytes, *symbols: str) -> None:
+    def __init__(self, images: bytes | Sequence[bytes], *symbols: str) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for image in [images] if isinstance(images, bytes) else images:
+            builder.add_object_img(image)
         for symbol in symbols:
             builder.export_symbol(symbol)
         # The older linker maps each section by itself, and aborts if they land over 2 GB apart.

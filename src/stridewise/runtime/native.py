@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import importlib.resources
+import marshal
 import os
 import sys
 import threading
@@ -16,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stridewise.errors import UnsupportedError
-from stridewise.runtime import cache, machine
+from stridewise.runtime import cache, machine, parts
 
 IDLE_SECONDS = 5.0  # memory that was not used for a whole period this long goes back to the system
 
@@ -104,6 +105,7 @@ def load_kernel(key: str, make_llvm: Callable[[], str]) -> Code:
     if reason := obstacle():
         raise UnsupportedError(reason)
     if not (code := kernels.get(key)):
-        library = machine.Library(cache.cached_object(key, make_llvm), "descriptor")
+        images = cache.cached(key, lambda: marshal.dumps(parts.objects(make_llvm())))
+        library = machine.Library(marshal.loads(images), "descriptor")
         code = kernels[key] = Code(library.addresses["descriptor"], library)
     return code

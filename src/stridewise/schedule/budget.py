@@ -25,6 +25,7 @@ class Budget:
         self.allowed = target.compile_seconds + self.rates.xla_op * size + xla_seconds
         self.spent = 0.0
         self._sunk = 0.0  # the seconds by which planning has passed its half of the budget
+        self.has_cut_code = False  # whether some group has lost its specialized version for it
         self.explores = True  # whether a block may get more drafts than its first
 
     def allows(self, planning: float = 0) -> bool:
@@ -80,6 +81,7 @@ class Budget:
             if self.spent + code_seconds(function.groups(), model) <= most:
                 break
             group.schedule = dataclasses.replace(group.schedule, specialize=False)
+            self.has_cut_code = True
         self.spent += code_seconds(function.groups(), model)
 
 

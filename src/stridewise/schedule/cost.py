@@ -72,6 +72,8 @@ class CostModel:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._work: dict[object, Work] = {}
+        self._loads: dict[object, Load] = {}
+        self._surroundings: dict[object, Surroundings] = {}
 
     def work(self, stage: Stage, *, per_row: bool = False, specialize: bool = True) -> Work:
         key = stage.body, stage.spans, stage.store, per_row, specialize
@@ -87,16 +89,23 @@ class CostModel:
     def load(
         self, group: Group, spilled: Collection[Stage] = (), *, specialize: bool = True
     ) -> Load:
-        return loads.load_of(
-            group, self.work_in(group, specialize=specialize), self.target, spilled
-        )
+        work_of = self.work_in(group, specialize=specialize)
+        if spilled or not group.schedule.stages:  # The group is still growing.
+            return loads.load_of(group, work_of, self.target, spilled)
+        key = group, group.schedule, group.overwrites, specialize, self.target.threads
+        if key not in self._loads:
+            self._loads[key] = loads.load_of(group, work_of, self.target)
+        return self._loads[key]
 
     def surroundings(self, stages: Iterable[Stage], site: Site) -> Surroundings:
         return Surroundings(loads.footprint(stages, self.work), site.is_repeated, site.in_task)
 
     def surroundings_of(self, plan: Plan) -> Surroundings:
-        stages = (s for step in plan.steps if isinstance(step, Group) for s in step.stages)
-        return self.surroundings(stages, plan.block.source.site)
+        groups = tuple(step for step in plan.steps if isinstance(step, Group))
+        if (key := (plan, groups)) not in self._surroundings:
+            stages = (stage for group in groups for stage in group.stages)
+            self._surroundings[key] = self.surroundings(stages, plan.block.source.site)
+        return self._surroundings[key]
 
     def seconds(self, plan: Plan) -> float:
         rates = self.target.rates

@@ -46,6 +46,7 @@ class GroupSchedule:
     join: bool = False  # whether a row's reduction shares its loop with others; see `joining.py`
     band: int = BANDS[0]  # rows by which the front moves, if register tiles run down that axis
     specialize: bool = True  # whether the interior has code of its own, with no tests for edges
+    is_light: bool = False  # whether LLVM runs only a few passes on it; see `effort.py`
     points: int = 1  # how many points each thread of a GPU takes
     as_vector: bool = False  # whether each thread takes one aligned vector instead
     turned: Shape = ()  # the axis, if any, whose arrays are transposed through shared memory

@@ -10,10 +10,8 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import math
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -101,9 +99,7 @@ def load_of(
                 _count_nest(load, group, x, work_of, target, ringless=ringless) for x in loops
             )
         elif (first := nest.stages[0]).is_contraction:
-            if (work := work_of(first)) not in _TILED:
-                _TILED[work] = Tiled(first, work, target)
-            load.products.append(_TILED[work])
+            load.products.append(_tiled(first, work_of(first), target))
             load.reread += first.nbytes * (first in group.rings)
             weight = first.visits * first.dtype.itemsize / target.vector_bytes
         else:
@@ -130,7 +126,7 @@ def _loops_of(nest: Nest, group: Group) -> list[Nest]:
     distinct = {x.body.loop if isinstance(x.body, Reduction) else x: x for x in nest.stages}
     stages = [*distinct.values()]
     loops = [[stage] for stage in stages] if stages[0] in group.per_row else [stages]
-    return [dataclasses.replace(nest, stages=loop) for loop in loops]
+    return [Nest(loop, nest.spans, nest.position, nest.lag, nest.halo) for loop in loops]
 
 
 def _count_nest(
@@ -281,7 +277,7 @@ def _count_memory(load: Load, group: Group, work_of: Callable[[Stage], Work]) ->
                 if touch.is_random and touch.source in stage.writes and not is_first_store:
                     continue  # The first store's traffic covers the whole record.
                 if key not in parts or stream.nbytes > parts[key].nbytes:
-                    parts[key] = copy.copy(stream)
+                    parts[key] = Stream(**vars(stream))
                     parts[key].can_bypass = touch.is_store and can_bypass_cache(group, stage)
                     _note_transposed(load, group, touch, work, parts[key])
                 if distances:
@@ -300,18 +296,15 @@ def _count_memory(load: Load, group: Group, work_of: Callable[[Stage], Work]) ->
 
 
 _Visit = tuple[_Part, Touch, Stream, list[int]]
-# A growing group asks about each stage many times. An answer lives only as long as its `Work`.
-_VISITS: weakref.WeakKeyDictionary[Work, dict[int, list[_Visit]]] = weakref.WeakKeyDictionary()
-_TILED: weakref.WeakKeyDictionary[Work, Tiled] = weakref.WeakKeyDictionary()
+# A growing group asks about each stage many times.
+_tiled = ix.remembered(Tiled)
 
 
+@ix.remembered
 def _visits(work: Work, rank: int) -> list[_Visit]:
     """A stage's accesses to large arrays. A plain read has its distance along each axis too."""
-    known = _VISITS.setdefault(work, {})
-    if rank in known:
-        return known[rank]
-    found = known[rank] = []
-    for touch in work.touches:
+    found = []
+    for touch, stream in zip(work.touches, _streams(work), strict=True):
         if not isinstance(source := touch.source, Outside) and source.nbytes > LARGEST_LOCAL:
             span = max((abs(s) * work.visited[name] for name, s in touch.steps.items()), default=0)
             key = (
@@ -322,8 +315,13 @@ def _visits(work: Work, rank: int) -> list[_Visit]:
             )
             is_plain = len(touch.steps) == rank and not (touch.is_random or touch.is_store)
             distances = _distances(touch, rank) if is_plain else []
-            found.append((key, touch, _stream(touch, work), distances))
+            found.append((key, touch, stream, distances))
     return found
+
+
+@ix.remembered
+def _streams(work: Work) -> list[Stream]:
+    return [_stream(touch, work) for touch in work.touches]
 
 
 def _stream(touch: Touch, work: Work) -> Stream:
@@ -361,7 +359,7 @@ def footprint(stages: Iterable[Stage], work_of: Callable[[Stage], Work]) -> floa
     touched: dict[Source, float] = defaultdict(float)
     for stage in stages:
         work = work_of(stage)
-        for touch in work.touches:
+        for touch, stream in zip(work.touches, _streams(work), strict=True):
             if isinstance(touch.source, Array):
-                touched[touch.source] += _stream(touch, work).nbytes
+                touched[touch.source] += stream.nbytes
     return sum(min(source.nbytes, nbytes) for source, nbytes in touched.items())

@@ -15,7 +15,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from stridewise.analysis.regions import is_small_part
@@ -26,12 +26,13 @@ from stridewise.limits import (
     FAR,
     LARGE,
     MOST_GROWTH,
+    MOST_MADE_UP,
     REFERENCE_THREADS,
     SHORT_ROW,
     UNKNOWN_TRIPS,
     WORTHWHILE,
 )
-from stridewise.schedule import layouts
+from stridewise.schedule import effort, layouts
 from stridewise.schedule.budget import Budget, code_seconds
 from stridewise.schedule.cost import CostModel, Estimator, Surroundings
 from stridewise.schedule.data import GroupSchedule
@@ -50,6 +51,7 @@ from stridewise.schedule.scatters import sharings
 from stridewise.schedule.spilling import spill
 from stridewise.schedule.tiling import Tilings, cheapest_schedule
 from stridewise.schedule.unrolling import interleaving_for, unrolling_for
+from stridewise.stages import terms
 from stridewise.stages.blocks import Aliases, BlockGraph, Site, StagedBlock, Stager
 from stridewise.stages.inlining import Keeps
 from stridewise.stages.layout import Layout, Sharing, Storage
@@ -63,6 +65,19 @@ from stridewise.transform.batches.batch_tiles import has_batch_in_lanes
 
 def _factorizations(plan: Plan) -> list[Routine]:
     return [x for x in plan.steps if isinstance(x, Routine) and x.kind is ops.matrix_routine]
+
+
+def _layout_of(plan: Plan) -> Layout:
+    return plan.block.source.graph.layout
+
+
+def _inputs_of(site: Site) -> Hashable:
+    """A block, and the form in which it gets its arguments and the values around it."""
+    reads = (access for term in site.scope.values() for access in terms.accesses(term))
+    shapes = {value.shape for op in site.block.walk() for value in op.results}
+    shapes.update(value.shape for value in site.arguments)
+    storage = tuple(way for way in site.storage if way.shape in shapes)
+    return site.block, storage, site.in_task, tuple(access.source.shape for access in reads)
 
 
 class Search:
@@ -84,9 +99,13 @@ class Search:
         self.seconds = math.inf  # of the result, for the reference number of threads
         self._in_rival = False
         self._unblocked: dict[Plan, Loop] = {}  # the loops not yet blocked, by their bodies
+        # The layout that won for each block, and whether its first draft did.
+        self._won: dict[Hashable, tuple[Layout, bool]] = {}
 
     def run(self, aliases: Aliases) -> Plan:
         plan = self._blocked_in_time(self._block(self.stager.top(aliases)))
+        if not (self.target.gpu or self.stager.in_a_block):
+            effort.spare_effort(plan, self.model)
         self.budget.spend_on_code(plan, self.model)
         if not self.target.gpu:
             self.jam_fronts(plan)
@@ -275,34 +294,53 @@ class Search:
         return self._variations(site, Layout(SHORT_ROW, scatters=self.scatters(site)))
 
     def _variations(self, site: Site, layout: Layout) -> list[Plan]:
+        """The best draft. A block that a rival meets again, just as it was, keeps its layout."""
+        if won := self._won.get(key := (_inputs_of(site), layout)):
+            drafts = self.drafts(self.stager.graph(site, won[0]))
+            if found := [*itertools.islice(drafts, 1 if won[1] else None)]:
+                return found
+        variants: dict[Plan, Iterator[Plan]] = {}
+        best = self._best_layout(site, layout, variants)
+        self._won[key] = _layout_of(best), best in variants
+        return [best]
+
+    def _best_layout(
+        self, site: Site, layout: Layout, variants: dict[Plan, Iterator[Plan]]
+    ) -> Plan:
+        """Compare the first drafts of layouts. `variants` gets the others, yet to be made."""
+
+        def first(layout: Layout) -> list[Plan]:
+            drafts = self.drafts(self.stager.graph(site, layout))
+            variants.update(found := dict.fromkeys(itertools.islice(drafts, 1), drafts))
+            return [*found]
+
         before = self.budget.spent
-        if not (drafts := [*self.drafts(self.stager.graph(site, layout))]):
-            layout = dataclasses.replace(layout, unroll=1)
-            drafts = [*self.drafts(self.stager.graph(site, layout))]
-        plain, effort = drafts[0], (self.budget.spent - before) / len(drafts)
+        (plain,) = first(layout) or first(dataclasses.replace(layout, unroll=1))
+        best, planning = plain, self.budget.spent - before
+        if not self.target.gpu and effort.is_dwarfed(plain, self.model, self.stager.recovery):
+            return plain
         if might_update_in_place(plain):
-            updating = self.stager.graph(site, dataclasses.replace(layout, in_place=True))
-            drafts = [self.pick([*drafts, *self.drafts(updating)])]
-            layout = drafts[0].block.source.graph.layout
-        if self.stager.in_a_block:  # there extents are powers of two, so longer axes fill vectors
-            return drafts
-        if layouts.is_bound_by_products(plain, self.model):
-            return drafts
-        for other in layouts.alternatives(plain, layout, self.target):
-            if self.budget.allows(effort * max(1, min(other.unroll, MOST_GROWTH) / 2)):
-                drafts += self.drafts(self.stager.graph(site, other))
+            best = self.pick([plain, *first(dataclasses.replace(_layout_of(plain), in_place=True))])
+        # In a tile kernel's block extents are powers of two, so longer axes fill vectors.
+        if self.stager.in_a_block or layouts.is_bound_by_products(plain, self.model):
+            return self.pick([best, *variants[best]])
+        drafts = [start := best]
+        for other in layouts.alternatives(plain, _layout_of(start), self.target):
+            if self.budget.allows(planning * max(1, min(other.unroll, MOST_GROWTH) / 2)):
+                drafts += first(other)
         best = self.pick(drafts)
         for other in () if self.target.gpu else layouts.refinements(best, self.target):
             # Planning must not take the time that the best draft needs for its code.
             code = code_seconds(best.groups(), self.model)
-            if self.budget.allows(effort) and self.budget.has_room(effort + code):
-                best = self.pick([best, *self.drafts(self.stager.graph(site, other))])
+            if self.budget.allows(planning) and self.budget.has_room(planning + code):
+                best = self.pick([best, *first(other)])
+        best = self.pick([best, *variants[best]])
+        if self.model.seconds(start) < MOST_MADE_UP * self.model.seconds(best):
+            best = self.pick([best, *variants[start]])
         if self._is_fragmented(best) and self.budget.allows():
-            layout = dataclasses.replace(
-                best.block.source.graph.layout, by_parts=True, in_place=True
-            )
-            return [best, *self.drafts(self.stager.graph(site, layout))]
-        return [best]
+            layout = dataclasses.replace(_layout_of(best), by_parts=True, in_place=True)
+            best = self.pick([best, *self.drafts(self.stager.graph(site, layout))])
+        return best
 
     def _is_fragmented(self, draft: Plan) -> bool:
         """Whether a large stage has more formulas than get code of their own."""

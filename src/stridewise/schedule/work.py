@@ -38,7 +38,7 @@ from stridewise.stages.terms import (
 from stridewise.target import OPERATIONS
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Touch:
     """A read or a store, at `symbolic + offset + steps . position` in the source's elements."""
 
@@ -128,6 +128,7 @@ def _size(parts: Iterable[Term]) -> int:
     )
 
 
+@ix.remembered
 def _index_operations(x: Expr) -> int:
     atoms = () if x.is_affine else ix.atoms_in([x])
     return sum(OPERATIONS.division if isinstance(atom, ix.Division) else 1 for atom in atoms)
@@ -144,6 +145,7 @@ class _Counter:
     def __init__(self, work: Work, box: Box, lanes: int, specialize: bool) -> None:
         self.work, self.events, self.row = work, work.per_vector, work.row
         self.box, self.lanes, self.specialize = box, lanes, specialize
+        self._spans = tuple(box.items())
         self._seen: set[ix.Atom] = set()
 
     def count(self, term: Term) -> None:
@@ -173,7 +175,7 @@ class _Counter:
 
     def access(self, source: Source, index: Index, *, is_store: bool = False) -> None:
         address = ix.flatten(index, source.shape)
-        touch = self._touch(source, address, is_store)
+        touch = Touch(source, *_placement(address, self._spans), is_store)
         self.work.touches.append(touch)
         step = ix.slope(address, self.row)
         if self.row not in address.names:
@@ -215,18 +217,21 @@ class _Counter:
         moves = any(self.row in x.names and len(x.names) > 1 for x in tests)
         return self._is_pattern(guard) and (not moves or self._period(guard) > 1)
 
-    def _touch(self, source: Source, address: Expr, is_store: bool) -> Touch:
-        moving = [name for name in self.box if name in address.names]
-        if terms.is_data(address):
-            steps = {name: address.scale_of(name) for name in moving}
-            return Touch(source, ix.ZERO, 0, steps, True, is_store)
-        first = {name: ix.const(self.box[name].start) for name in moving}
-        start, steps = ix.substitute(address, first), {}
-        for name in moving:
-            if (step := ix.slope(address, name)) is None:  # Take the mean step over the interior.
-                span = self.box[name]
-                end = ix.substitute(address, first | {name: ix.const(span[-1])})
-                step = round((end - start).constant / max(1, len(span) - 1))
-            steps[name] = step
-        offset = start.constant - sum(step * self.box[name].start for name, step in steps.items())
-        return Touch(source, start - start.constant, offset, steps, False, is_store)
+
+@ix.remembered
+def _placement(
+    address: Expr, spans: tuple[tuple[str, range], ...]
+) -> tuple[Expr, int, dict[str, int], bool]:
+    """The fields of a `Touch` that follow from its address, within a box that has these spans."""
+    box = {name: span for name, span in spans if name in address.names}
+    if terms.is_data(address):
+        return ix.ZERO, 0, {name: address.scale_of(name) for name in box}, True
+    first = {name: ix.const(span.start) for name, span in box.items()}
+    start, steps = ix.substitute(address, first), {}
+    for name, span in box.items():
+        if (step := ix.slope(address, name)) is None:  # Take the mean step over the interior.
+            end = ix.substitute(address, first | {name: ix.const(span[-1])})
+            step = round((end - start).constant / max(1, len(span) - 1))
+        steps[name] = step
+    offset = start.constant - sum(step * box[name].start for name, step in steps.items())
+    return start - start.constant, offset, steps, False

@@ -87,7 +87,8 @@ class Stage(Source):
         super().__init__(tuple(span.stop for span in spans), body.dtype)
         self.spans, self.store, self.sequence = spans, store, sequence
         self.position = tuple(ix.narrowing(box_of(spans)).values())
-        self.volume = math.prod(map(len, spans))
+        self.size = self.volume = math.prod(map(len, spans))
+        self.nbytes = self.size * self.dtype.itemsize
         self.body, self.op = body, store.array.op if store else None
         # Sources that the stage waits for, even if it reads none.
         self.after: tuple[Source, ...] = ()
@@ -122,10 +123,6 @@ class Stage(Source):
         places = (*store.index, store.guard, store.apart) if store else ()
         found = accesses(self.body, (*self.bounds, *places))
         return [access for access in found if not (store and access.source is store.array)]
-
-    @property
-    def size(self) -> int:
-        return self.volume
 
     @functools.cached_property
     def cost(self) -> int:

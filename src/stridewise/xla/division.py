@@ -115,6 +115,8 @@ class Division:
     def __init__(self, chooser: _Chooser, moved: Mapping[Op, str]) -> None:
         self._chooser, self.moved = chooser, moved
         self.program, self.bids = chooser.program, chooser.bids.losers
+        # Why XLA should run an op that we could run, or nothing if our code should.
+        self.reason = lambda op: moved[op] if op in moved else chooser.bids.reason(op)
         function = self.program.function
         self.partition = Partition(
             function,
@@ -134,10 +136,6 @@ class Division:
             for region in self.partition.regions
             if any(op.origin.op == source for op in region.ops)
         )
-
-    def reason(self, op: Op) -> str:
-        """Why XLA should run an op that we could run, or nothing if our code should."""
-        return self.moved[op] if op in self.moved else self._chooser.bids.reason(op)
 
     def aliases(self, region: Region) -> Aliases:
         """For inputs of a region, the outputs that should take over their memory."""

@@ -79,7 +79,6 @@ def compile_function(
     The calls of the kernels are named after `name`, or else after `file`.
     """
     name = re.sub(r"\W+", "_", name or file).strip("_")
-    kept: list[object] = []
     faults: list[tuple[str, Exception]] = []
 
     @contextlib.contextmanager
@@ -89,28 +88,33 @@ def compile_function(
         except Exception as fault:
             faults.append((place, fault))
 
-    with exclusive(), progress.reported(name):
+    def splice() -> Iterator[object]:
+        """Yield the kernels. The plans die with this frame, so that `exclusive` can free terms."""
         division = None
         with guarded(file):
             division = divide(function, callees, file, options, local=local, donated=donated)
-        if division:
-            program, found = division.program, division.partition
-            if not options.fallback:
-                _refuse_leftovers(program, found, local)
-            cpu_calls.maker().consider(division.bids.values())
-            handles = dict(program.handles)
-            for number, region in enumerate(found.regions, 1):
-                writer, part = None, f"region {number} of {len(found.regions)}"
-                progress.now("choosing a schedule", f"{part}, at {place_of(region)}")
-                with guarded(place_of(region)):
-                    writer = (_for_gpu if options.is_gpu else _for_cpu)(region, division, options)
-                if writer:
-                    _replace(region, writer, program, handles, name)
-                    kept.append(writer.code)
-            division.swaps.apply()
-            erase_unused(function, callees)
-            if local and options.target != "cuda":
-                put_channels_last(function)
+        if not division:
+            return
+        program, found = division.program, division.partition
+        if not options.fallback:
+            _refuse_leftovers(program, found, local)
+        cpu_calls.maker().consider(division.bids.values())
+        handles = dict(program.handles)
+        for number, region in enumerate(found.regions, 1):
+            writer, part = None, f"region {number} of {len(found.regions)}"
+            progress.now("choosing a schedule", f"{part}, at {place_of(region)}")
+            with guarded(place_of(region)):
+                writer = (_for_gpu if options.is_gpu else _for_cpu)(region, division, options)
+            if writer:
+                _replace(region, writer, program, handles, name)
+                yield writer.code
+        division.swaps.apply()
+        erase_unused(function, callees)
+        if local and options.target != "cuda":
+            put_channels_last(function)
+
+    with exclusive(), progress.reported(name):
+        kept = [*splice()]
     if faults:
         _report(*faults[0], options)
     return kept

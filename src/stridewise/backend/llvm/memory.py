@@ -10,6 +10,7 @@ from stridewise.backend.llvm.writer import (
     lane_mask,
     lanes_type,
     memory_type,
+    name_by_content,
     type_of,
     uniform,
 )
@@ -120,7 +121,7 @@ def _store(f: Function, op: Op) -> None:
 
 
 def global_data(f: Function, data: bytes) -> str:
-    name, escaped = f.fresh("@table"), "\\" + data.hex("\\")
+    name, escaped = name_by_content("table", data), "\\" + data.hex("\\")
     f.module.add(
         f'{name} = private constant [{len(data)} x i8] c"{escaped}", align {ops.CACHE_LINE}'
     )

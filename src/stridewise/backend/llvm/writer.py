@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
@@ -53,6 +54,11 @@ def lane_mask(lanes: Iterable[int | None]) -> str:
     return f"<{len(items)} x i32> <{', '.join(items)}>"
 
 
+def name_by_content(prefix: str, content: bytes) -> str:
+    """A global's name that does not depend on what else its module holds."""
+    return f"@{prefix}_{hashlib.sha256(content).hexdigest()[:32]}"
+
+
 # Writes an op's instructions, and gives the names of its results.
 Emission: TypeAlias = Callable[["Function", Op], str | list[str] | None]
 
@@ -63,7 +69,6 @@ class Module:
         self.definitions: dict[str, None] = {}
         self.scratch = 0  # the most bytes that any task needs
         self.serials = itertools.count()
-        self.functions: dict[tuple[str, str], str] = {}  # names, by parameters and body
 
     def add(self, definition: str) -> None:
         self.definitions[definition] = None
@@ -73,7 +78,7 @@ class Module:
 
 
 class Function:
-    """Names are our own serial numbers: nothing from a user's program enters the text."""
+    """Names are our own serial numbers or hashes: nothing from a user's program enters the text."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
@@ -120,11 +125,11 @@ class Function:
     def finish(self, header: str) -> None:
         self.module.add(f"define {header} #0 {{\n{self._body()}\n}}")
 
-    def finish_once(self, parameters: str) -> str:
-        """The name of an internal function with this code. Equal ones are defined only once."""
-        names = self.module.functions
-        name = names.setdefault((parameters, self._body()), f"@task{len(names)}")
-        self.finish(f"internal void {name}({parameters})")
+    def finish_once(self, prefix: str, parameters: str, attributes: str = "") -> str:
+        """The name of a function with this code. Equal ones are defined only once."""
+        rest = f"({parameters}) {attributes} #0 {{\n{self._body()}\n}}"
+        name = name_by_content(prefix, rest.encode())
+        self.module.add(f"define void {name}{rest}")
         return name
 
     def _body(self) -> str:

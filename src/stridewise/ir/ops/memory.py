@@ -86,6 +86,7 @@ def _infer_parallel(
     scratch: int,
     regions: Sequence[Block],
     subnormals: bool = False,
+    is_light: bool = False,
 ) -> list[Type]:
     require(regions[0].signature == ([INDEX, Buffer(U8)], []), "a task takes a number and memory")
     return []

@@ -101,10 +101,12 @@ class GroupEmitter:
             return b(ops.carve, task.arguments[1], offset=offset, dtype=dtype, size=size)
 
         grain = group.schedule.grain or count
+        marks = {"is_light": True} if group.schedule.is_light else {}
+        tasks = functools.partial(b.emit, ops.parallel, **marks)
         if self.method is not Method.RUNS:
             with b.region([INDEX, Buffer(U8)]) as task:
                 self._tile(frame.bind(task.arguments[0], 0, count - 1), carve)
-            b.emit(ops.parallel, count=count, grain=grain, scratch=used, regions=[task])
+            tasks(count=count, grain=grain, scratch=used, regions=[task])
             return
         # Only neighbouring runs can collide, so the even ones go first, and then the odd ones.
         apart = in_memory(ix.all_of(s.store.apart for s in group.stages if s.store), self.views)
@@ -116,7 +118,7 @@ class GroupEmitter:
                 with frame.when(ix.less(number, count)):
                     self._tile(frame.fix(number, hi=count - 1), carve)
             is_shared = frame.scalars.condition(apart)
-            b.emit(ops.parallel, is_shared, count=half, grain=grain, scratch=used, regions=[task])
+            tasks(is_shared, count=half, grain=grain, scratch=used, regions=[task])
 
     def _in_a_block(self, forecaster: Forecaster, allocate: Callable[[int, DType], Value]) -> None:
         """A tile with several rows has a version for when all of it is inside its arrays."""

@@ -40,6 +40,9 @@ class Nests:
     function: Block
     arena: int
     output_bytes: tuple[int, ...]
+    is_light: bool = (
+        False  # whether the code outside its tasks is worth only a few of LLVM's passes
+    )
 
 
 def lower(plan: Plan, target: Target, timed: Sequence[Step] = ()) -> Nests:
@@ -57,7 +60,9 @@ def lower(plan: Plan, target: Target, timed: Sequence[Step] = ()) -> Nests:
     if timed:
         b.emit(ops.lap, timer=BETWEEN_STEPS)
     remove_dead(b.block)
-    return Nests(b.block, emitter.memory.peak, tuple(result.nbytes for result in plan.results))
+    sizes = tuple(result.nbytes for result in plan.results)
+    marks = {group.schedule.is_light for group in plan.groups() if group.is_tiny}
+    return Nests(b.block, emitter.memory.peak, sizes, is_light=marks == {True})
 
 
 class PlanEmitter:

@@ -1,0 +1,169 @@
+"""A kernel is compiled in parts: on several threads, and only where the cache lacks them."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import jax.numpy as jnp
+import pytest
+from support import agrees, noise
+
+from stridewise.runtime import machine, parts
+
+MODULE = """
+@table = private constant [1 x i64] [i64 40]
+define internal i64 @helper() #0 {
+  %x = load i64, ptr @table
+  ret i64 %x
+}
+; A comment that names @last refers to nothing.
+define i64 @first() "light" #0 {
+  %x = call i64 @helper()
+  %y = call i64 @llvm.smax(i64 %x, i64 0)
+  ret i64 %y
+}
+define i64 @last() #0 {
+  %x = call i64 @first()
+  %y = add i64 %x, 2
+  ret i64 %y
+}
+attributes #0 = { nounwind }
+"""
+
+
+@pytest.fixture
+def compiled(tmp_path, monkeypatch):
+    """The text of each part that LLVM gets, with its thread, on four cores and an empty cache."""
+    seen, compile_object = [], machine.compile_object
+
+    def watched(text, is_light=False):
+        seen.append((text, threading.current_thread()))
+        return compile_object(text, is_light)
+
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(machine, "compile_object", watched)
+    monkeypatch.setattr(machine, "cores", lambda: 4)
+    return seen
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(parts, "SMALLEST_PART", 1)
+
+
+def test_each_part_has_just_what_it_needs(small_parts):
+    first, last = parts.split(MODULE)
+    assert first.is_light and "@table =" in first.text and "@last" not in first.text
+    assert not last.is_light and "declare i64 @first" in last.text and "@helper" not in last.text
+
+
+def test_parts_are_compiled_at_the_same_time_and_linked(compiled, small_parts, monkeypatch):
+    both, compile_object = threading.Barrier(2, timeout=60), machine.compile_object
+    monkeypatch.setattr(machine, "compile_object", lambda *x: (both.wait(), compile_object(*x))[1])
+    assert isinstance(machine._unlocked("RunNewModulePassManager"), ctypes._CFuncPtr)
+    library = machine.Library(parts.objects(MODULE), "last")
+    assert ctypes.CFUNCTYPE(ctypes.c_int64)(library.addresses["last"])() == 42
+    assert sum(thread.is_alive() for _, thread in compiled) == 1
+
+
+def test_a_small_program_starts_no_thread(compiled):
+    agrees(lambda u: jnp.roll(u, 3) * 1.0625, noise(500))
+    assert {thread for _, thread in compiled} == {threading.current_thread()}
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_an_error_reaches_the_caller_once_the_workers_have_ended(error):
+    started, caller, before = [], threading.current_thread(), threading.active_count()
+    failed = threading.Event()
+
+    def work(job):
+        started.append(job)
+        if (threading.current_thread() is caller) == (error is KeyboardInterrupt):
+            failed.set()
+            raise error
+        failed.wait(60), threading.Event().wait(0.01)
+        return b""
+
+    with pytest.raises(error):
+        parts._side_by_side(work, range(1000), 2)
+    assert len(started) < 1000 and threading.active_count() <= before
+
+
+def test_the_caller_does_all_where_no_thread_can_start(compiled, small_parts, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert len(parts.objects(MODULE)) == len(compiled) == 2
+
+
+def test_editing_one_line_recompiles_only_its_part(compiled, small_parts):
+    def model(edited):
+        def fn(a, b, c):
+            a = jnp.roll(a, 1, 0) - 0.8125 * a
+            b = edited(b) + jnp.roll(b, 1, 1)
+            return a, b, jnp.sqrt(abs(c)) * jnp.roll(c, 2, 2)
+
+        return fn
+
+    def tasks():
+        return [text for text, _ in compiled if "define void @task" in text]
+
+    arrays = noise(200, 300), noise(500, 100), noise(30, 40, 70)
+    agrees(model(lambda b: 3 * b), *arrays)
+    assert len(tasks()) == 3
+    compiled.clear()
+    agrees(model(lambda b: 3 * jnp.floor(jnp.roll(b, 2, 0))), *arrays)
+    assert ["llvm.floor" in text for text in tasks()] == [True]
+
+
+SCRIPT = f"""
+import multiprocessing, os, sys, threading
+from stridewise.pipeline.exclusion import exclusive
+from stridewise.runtime import machine, parts
+parts.SMALLEST_PART, machine.cores = 1, lambda: 2
+
+def build(k):
+    module = {MODULE!r}.replace("i64 40", f"i64 {{k}}").replace(", 2", f", {{k}}")
+    with exclusive():
+        return len(parts.objects(module))
+"""
+
+
+def script(text, folder):
+    (file := folder / "script.py").write_text(SCRIPT + text)
+    environment = os.environ | {"STRIDEWISE_CACHE_DIR": str(folder / "cache")}
+    return subprocess.Popen(
+        [sys.executable, file], env=environment, stdout=subprocess.PIPE, text=True
+    )
+
+
+def test_a_script_needs_no_main_guard_and_may_fork(tmp_path):
+    """The processes of a pool are daemons, which may start no processes of their own."""
+    text = """
+print(build(0), flush=True)
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    print(pool.map(build, [1, 2, 3]))
+"""
+    assert script(text, tmp_path).communicate(timeout=120)[0] == "2\n[2, 2, 2]\n"
+
+
+def test_workers_die_with_their_process(tmp_path):
+    text = """
+def forever(*_):
+    if threading.current_thread() is not threading.main_thread():
+        print("working", flush=True)
+    threading.Event().wait()
+
+machine.compile_object = forever
+build(0)
+"""
+    with script(text, tmp_path) as process:
+        started = process.stdout.readline()
+        process.kill()
+        # A worker that lived on would hold the pipe open.
+        assert (started, process.communicate(timeout=60)[0]) == ("working\n", "")
+    assert process.returncode == -signal.SIGKILL
