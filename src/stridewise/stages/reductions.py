@@ -107,6 +107,8 @@ def reduce(
     written out may take its products unrounded, in multiply-adds.
     """
     unrolled, longest_merged = 1, graph.layout.merge
+    # A layout that merges short axes unrolls none, but a loop over so few elements has no vectors.
+    longest = max(graph.layout.unroll, min(longest_merged, SHORT_ROW))
     while remaining := [axis for axis in axes if shape[axis] > 1]:
         order, axis = memory_order(elements, shape), remaining[-1]
         if commuting:
@@ -118,7 +120,7 @@ def reduce(
             if axis in order
             else math.inf
         )
-        if extent <= graph.layout.unroll and unrolled * extent <= MOST_UNROLLED:
+        if extent <= longest and unrolled * extent <= MOST_UNROLLED:
             unrolled *= extent
             elements, shape = _unrolled(graph, combiner, elements, shape, axis, fuses=fuses)
         elif commuting and faster <= SHORT_ROW:
