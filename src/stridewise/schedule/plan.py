@@ -101,8 +101,13 @@ class Group:
 
     @property
     def is_tiny(self) -> bool:
-        """Whether the group fits in registers, and so is emitted in line and not as a task."""
-        size = max(math.prod(self.extents), len(self.rings))
+        """Whether the group fits in registers, and so is emitted in line and not as a task.
+
+        Any number of scalars do. As a task they would stay in memory, and each trip of a loop
+        would hand over all their addresses.
+        """
+        size = math.prod(self.extents)
+        size = max(size, len(self.rings)) if size > 1 else size
         return math.prod(self.counts) == 1 and size <= LARGEST_LOCAL // 4
 
     def is_covered_by(self, nest: Nest) -> bool:

@@ -9,12 +9,15 @@ alternate between the result and a spare.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
-from stridewise.ir import BOOL, INDEX, Block, Value, ops
+from stridewise.ir import BOOL, I32, INDEX, Block, Value, ops
 from stridewise.lower.cpu.memory import Homes, Memory
 from stridewise.schedule.buffers.carries import CPU_CODE, plan_carries
 from stridewise.schedule.plan import Loop, Plan, TimeBlock
+from stridewise.schedule.prefetching import Prefetch
+from stridewise.schedule.stacks import rounds_of_prefetches
 from stridewise.stages.terms import Array
 
 # Emits a plan, given the buffers of outer arrays, of its arguments and of its results.
@@ -100,6 +103,20 @@ class LoopEmitter:
         buffers = self.fixed | dict(zip(self.kept.swapped, pointers[::3], strict=True))
         return [buffers[k] for k in range(len(buffers))]
 
+    def _prefetch(self, each: TimeBlock, outputs: Sequence[Value]) -> None:
+        """Fetch this pass's share of the stacks that the loop fills or reads."""
+        b, frame = self.b, self.memory.frame
+        homes = {**self.homes, **dict(zip(each.body.results, outputs, strict=True))}
+
+        def fetch(wanted: Sequence[Prefetch]) -> None:
+            for array, address, _ in (x for x in wanted if x.array in homes):
+                b.emit(ops.prefetch, homes[array], frame.scalars.integer(address))
+
+        if rounds := rounds_of_prefetches(each, self.memory.target):
+            number = b(ops.divide, frame.variables[each.counter], b.constant(each.depth))
+            turn = b.convert(b(ops.and_, number, b.constant(len(rounds) - 1)), I32)
+            b.switch(turn, *(partial(fetch, wanted) for wanted in rounds))
+
     def _pass(self, each: TimeBlock, pointers: Sequence[Value], is_new: Value) -> list[Value]:
         """Make one pass, and return the pointers for the next.
 
@@ -109,6 +126,7 @@ class LoopEmitter:
         inputs, outputs = self._carries(pointers), self._carries(pointers[1:])
         for k in self.kept.copied:
             outputs[k] = memory.allocate(writes[k])
+        self._prefetch(each, outputs)
         if each.unchanged.steps:
             with self.b.when(is_new):
                 self.emit_plan(each.unchanged, self.homes, inputs, outputs)
