@@ -76,6 +76,8 @@ ROUTES = {
     "batches/emulator": Route(3, random_batch, paths.on_emulator),
     "trips/passes": Route(15, trips.random_trips, trips.through_passes),
     "trips/cpu": Route(8, trips.random_trips, trips.on_guarded_cpu),
+    "recurrences/passes": Route(8, trips.random_recurrences, trips.distributed_through_passes),
+    "recurrences/cpu": Route(4, trips.random_recurrences, trips.distributed_on_guarded_cpu),
     "grids/cpu": Route(4, random_time_loop, paths.on_guarded_cpu),
     "grids/emulator": Route(3, random_time_loop, paths.on_emulator),
     "arrays/passes": Route(15, random_program, paths.through_passes),

@@ -5,7 +5,9 @@ from unittest import mock
 
 from fuzz import paths
 from fuzz.arrays import STEPS, aimed_program, along, changed
+from stridewise.schedule.distribution import TripPrices
 from stridewise.transform.batches import loop_batches
+from stridewise.transform.loops import distribution
 
 
 def _computed(w, row):
@@ -93,6 +95,27 @@ def each_its_own_way(w, x):
     w.let(f"lax.map(lambda v: {body}, {x}[:, 0])[:, None] + {x}", x)
 
 
+def recurrences(w, x):
+    """Carries that feed each other in any pattern, with work before, between and after them."""
+    x, name, count = w.summable(x), w.fresh("body"), w.between(1, 4)
+    row = x._replace(name=f"{name}_x", shape=x.shape[1:])
+    with w.nested(f"def {name}({name}_c, {row}):"):
+        rows = [row, *(row._replace(name=f"{name}_c[{k}]") for k in range(count))]
+        new = []
+        for old in rows[1:]:
+            rows.append(term := _computed(w, w.pick(rows)))
+            forms = "{0} + {1}", "{0} + {1}", "{1} - {0}", "jnp.maximum({0}, {1})", "{1}"
+            new.append(w.pick(forms).format(old, f"jnp.clip({term}, -9, 9)"))
+        w.line(f"return [{', '.join(new)}], {_computed(w, w.pick(rows))}")
+    scan = f"lax.scan({name}, {count} * [{x}[0]], {x}, reverse={w.chance(0.3)})"
+    both = w.assign(scan, "s")
+    w.let(f"jnp.concatenate([jnp.stack({both}[0]), {both}[1]])[:len({x})] + {both}[1]", x)
+
+
+def random_recurrences(seed):
+    return aimed_program(seed, [recurrences], (2, 40), (1, 6), most_steps=1)
+
+
 def random_trips(seed):
     steps = [mapped, mapped, in_rows, in_rows, totals, totals, each_its_own_way]
     return aimed_program(seed, steps, (2, 40), (1, 20), most_steps=1)
@@ -109,5 +132,23 @@ def _in_small_strips(path):
     return check
 
 
+def _distributed(path):
+    """Stacks are made all but free, so that most loops with any work to move are distributed."""
+
+    def check(source, seed):
+        limit = random.Random(seed).choice((100, 400, *2 * [distribution.LARGEST_STRIP]))
+        stacking = random.Random(seed).choice((1e-12, 1e-10))
+        prices = {"stacking": lambda *_: stacking, "repays": lambda _, saving, *__: saving > 0}
+        with (
+            mock.patch.multiple(distribution, LARGEST_STRIP=limit, FEWEST_BATCHED=2),
+            mock.patch.multiple(TripPrices, **prices),
+        ):
+            path(source, seed)
+
+    return check
+
+
+distributed_through_passes = _distributed(paths.through_passes)
+distributed_on_guarded_cpu = _distributed(paths.on_guarded_cpu)
 through_passes = _in_small_strips(paths.through_passes)
 on_guarded_cpu = _in_small_strips(paths.on_guarded_cpu)

@@ -13,7 +13,9 @@ of integers take them from the caller. `periods.py` and `rings.py` find what is 
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -81,6 +83,27 @@ def needed(block: Block, wanted: Iterable[Value]) -> set[Value]:
             found.add(value)
             pending += sources.get(value, ())
     return found
+
+
+def carries_needed(body: Block) -> dict[Value, int]:
+    """For each value of a `for`'s body, the carries that it needs in this trip or an earlier one.
+
+    Bit k of a mask stands for carry k. An inner loop or a branch counts as one op.
+    """
+    carries = body.arguments[1:]
+
+    def spread(masks: Iterable[int]) -> dict[Value, int]:
+        found = dict(zip(carries, masks, strict=True))
+        for op in body.ops:
+            mask = functools.reduce(operator.or_, (found.get(x, 0) for x in op.inputs()), 0)
+            found |= dict.fromkeys(op.results, mask)
+        return found
+
+    direct = spread(1 << k for k in range(len(carries)))
+    masks = [1 << k | direct.get(new, 0) for k, new in enumerate(body.results)]
+    for k in range(len(masks)):  # This is Warshall's transitive closure.
+        masks = [mask | masks[k] if mask >> k & 1 else mask for mask in masks]
+    return spread(masks)
 
 
 def is_scalar_work(op: Op) -> bool:

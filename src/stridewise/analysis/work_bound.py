@@ -29,12 +29,12 @@ def work_bound(function: Block, ranges: Mapping[Value, range] = {}) -> float:
             return (1 + float(most_trips(op, recovery))) * (1 + sum(map(of_block, op.regions)))
         if op.kind is ops.case:
             return max(map(of_block, op.regions))
-        return 0 if op.kind in _FREE else max(LANES, _elements(op))
+        return 0 if op.kind in _FREE else max(LANES, visited_elements(op))
 
     return of_block(function)
 
 
-def _elements(op: Op) -> int:
+def visited_elements(op: Op) -> int:
     """How many elements an op visits. An update is taken to be made in place."""
     if not all(isinstance(x.type, TileType) for x in (*op.operands, *op.results)) or not op.results:
         tiles = (x.type for x in (*op.operands, *op.results) if isinstance(x.type, TileType))

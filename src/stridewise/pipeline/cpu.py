@@ -14,6 +14,7 @@ from stridewise.lower.cpu.plans import Nests, lower
 from stridewise.pipeline.tracing import Trace, untraced
 from stridewise.runtime import cache, machine
 from stridewise.schedule.data import BlockSchedule
+from stridewise.schedule.distribution import TripPrices
 from stridewise.schedule.fixed_lists import ListPrices
 from stridewise.schedule.gpu.search import GpuSearch
 from stridewise.schedule.matrices import rows_are_cheaper
@@ -41,6 +42,7 @@ from stridewise.transform.legalize.matrices.routines import arranging, as_routin
 from stridewise.transform.legalize.short_axes import SHORT_AXES
 from stridewise.transform.legalize.variadic import RACING, VARIADIC
 from stridewise.transform.loops.counted_loops import COUNT_AHEAD, COUNT_LOOPS
+from stridewise.transform.loops.distribution import Prices, distribute_loops
 from stridewise.transform.loops.invariants import INVARIANTS, STACKS
 from stridewise.transform.loops.redundancy import drop_dead_carries, share_loops
 from stridewise.transform.loops.rerolling import reroll
@@ -59,7 +61,11 @@ NO_ALIASES: Aliases = {}
 
 
 def simplify(
-    function: Block, trace: Trace = untraced, *liberties: Rules, batches: bool = False
+    function: Block,
+    trace: Trace = untraced,
+    *liberties: Rules,
+    batches: bool = False,
+    prices: Prices | None = None,
 ) -> Block:
     function = trace("legalize", legalize(function, has_register_tiles=batches))
     # Loops are counted as they are canonicalized: a step or a limit may be constant only then.
@@ -74,6 +80,8 @@ def simplify(
         liberties = *liberties, MASKED_SUMS, INVARIANTS, FORWARDING
     if batches:
         function = trace("batches", batch_loops(function))
+        if prices and (parts := distribute_loops(function, prices)) is not function:
+            function = trace("batches of parts", batch_loops(trace("distribute", parts)))
         if any(op.kind is ops.dot for op in function.walk()):
             function = trace("weights", rewrite(function, WEIGHTS))
     rules = Rules(CANONICALIZE, *liberties, CYCLES, VARIADIC, SHORT_AXES, POWERS, DECOMPOSE)
@@ -106,7 +114,8 @@ def searching(
     if not target.gpu and any(op.kind in LONG_SORTS.by_kind for op in simpler.walk()):
         simpler = trace("long sorts", rewrite(simpler, LONG_SORTS))
     simpler = simpler if target.gpu else trace("routines", as_routines(simpler))
-    simpler = simplify(simpler, trace, RACING if target.gpu else bins, batches=not target.gpu)
+    liberty, prices = RACING if target.gpu else bins, TripPrices(target)
+    simpler = simplify(simpler, trace, liberty, batches=not target.gpu, prices=prices)
     if any(op.kind is ops.matrix_routine for op in simpler.walk()):
         rules = arranging(functools.partial(rows_are_cheaper, target))
         simpler = trace("arrange", rewrite(simpler, rules))

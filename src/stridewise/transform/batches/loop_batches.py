@@ -116,10 +116,12 @@ def _batch_of(loop: Op, recovery: Callable[[], Recovery]) -> _Batch:
         raise _StaysError("it is the form that was chosen for a convolution")
     if start != 0 or stop is None or stop < 2 or loop["step"] != 1 or not loop.pure:
         raise _StaysError("it has effects, or is not known to make several trips")
-    uses = [Uses(loop, carry) for carry in range(len(loop.results))]
-    # Most loops fail this test, which spares them index recovery.
-    if any(x.escapes or not (x.total() or x.are_indexed()) for x in uses):
-        raise _StaysError("a trip reads a carry that the trip before has changed")
+    uses = []
+    for carry in range(len(loop.results)):
+        uses.append(own := Uses(loop, carry))
+        # Most loops fail this test, which spares them index recovery.
+        if own.escapes or not (own.total() or own.are_indexed()):
+            raise _StaysError("a trip reads a carry that the trip before has changed")
     trips = Trips(loop, int(stop), recovery())
     roles = [role for carry, each in enumerate(uses) if (role := trips.role(carry, each))]
     if len(roles) < len(uses):
