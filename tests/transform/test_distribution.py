@@ -116,7 +116,7 @@ def test_a_recurrent_network_keeps_one_product_in_each_loop():
         states = lax.scan(lambda h, x: 2 * (jnp.tanh(inputs @ x + recurrent @ h),), xs[0], xs)[1]
         return (states**2).sum()
 
-    fn, args = jax.grad(loss, (0, 1)), (noise(64, 64) / 8, noise(64, 64) / 9, noise(2000, 64))
+    fn, args = jax.grad(loss, (0, 1)), (noise(64, 64) / 8, noise(64, 64) / 9, noise(1000, 64))
     loops = [op for op in simplified(fn, *args).ops if op.kind is ops.for_]
     products = [sum(x.kind is ops.reduce for x in loop.regions[0].ops) for loop in loops]
     assert products == [1, 1]

@@ -40,6 +40,8 @@ from stridewise.analysis.induction import LOOPS, has_loops
 from stridewise.analysis.recovery import Recovery, data_in
 from stridewise.analysis.variation import Variation
 from stridewise.ir import (
+    F32,
+    F64,
     Block,
     Builder,
     Op,
@@ -149,6 +151,7 @@ def _require_no_waste(trip: _Trip, variation: Variation) -> None:
         if bars_tiles and (op in variation.divergent or _width(op, variation) >= LONG_ROW):
             raise _StaysError("a branch in an inner loop would keep the batch from being tiled")
         is_product = op.kind is ops.dot and variation.varying.issuperset(op.operands)
+        is_product = is_product and any(op["contracted"])  # An outer product has no sum to share.
         if is_product and len(op.result.shape) > 1 and op.result.shape[-1] >= LANES:
             raise _StaysError("each trip multiplies matrices of its own, in full vectors")
     if not variation.varying.issuperset(trip.terms):
@@ -348,7 +351,22 @@ class _Batch:
 
 
 def _along_batch(b: Builder, kind: OpKind, terms: Value) -> Value:
+    if kind is ops.add and terms.dtype in (F32, F64) and (total := _as_one_dot(b, terms)):
+        return total
     return reduced_by(b, kind, terms, b.constant(identity(kind, terms.dtype), terms.dtype), (0,))
+
+
+def _as_one_dot(b: Builder, terms: Value) -> Value | None:
+    """The sum of a batch of dots along that batch, which is a dot that contracts one more axis."""
+    match terms.op:
+        case Op(ops.add, (x, y)) if constant_of(x) == 0 or constant_of(y) == 0:
+            return _as_one_dot(b, y if constant_of(x) == 0 else x)
+        case Op(ops.transpose, (x,)) as op if op["order"][0] == 0 and (total := _as_one_dot(b, x)):
+            return b.transpose(total, (axis - 1 for axis in op["order"][1:]))
+        case Op(ops.dot, operands) as op if op["batch"] == ((0,), (0,)):
+            axes = {"batch": ((), ()), "contracted": tuple((0, *x) for x in op["contracted"])}
+            return b(ops.dot, *operands, **op.attributes | axes)
+    return None
 
 
 def _scatter(
