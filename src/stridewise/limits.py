@@ -217,6 +217,9 @@ PRODUCT_BOUND, MOST_BESIDE_TILES = 0.75, 4
 PRODUCT_MARGIN = 1.2
 # A scatter gets more parts at up to this many times the best cost, for a larger machine's threads.
 SPARE = 1.1
+# About this share of a group's rereads is of rows that no nest has touched since an earlier front.
+# Only those can have left a core's cache, however large the rings are.
+FROM_EARLIER_FRONTS = 0.55
 GROWTH_A_TRIP = 0.03  # Halos and rings add at least this share of work with each trip of a block.
 STRAGGLING = 1.5  # Lanes that leave a loop at different trips wait this much longer, for the last.
 

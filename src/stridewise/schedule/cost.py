@@ -21,7 +21,7 @@ from stridewise.analysis.independence import is_masked
 from stridewise.analysis.induction import expected_trips
 from stridewise.index import Shape
 from stridewise.ir import ops
-from stridewise.limits import LARGEST_LOCAL, SHORTEST_LONE_ROW, UNKNOWN_TRIPS
+from stridewise.limits import FROM_EARLIER_FRONTS, LARGEST_LOCAL, SHORTEST_LONE_ROW, UNKNOWN_TRIPS
 from stridewise.schedule import load as loads
 from stridewise.schedule.data import GroupSchedule
 from stridewise.schedule.gpu.cost import kernel_events, resident_events
@@ -354,7 +354,7 @@ class Estimator:
         from_memory = miss_rate(working_set * target.threads, target.shared_cache)
         own = self.own * fetched + reread * miss_rate(working_set, FIRST_LEVEL)
         shared = self.shared * fetched
-        spilled = reread * miss_rate(working_set, 1.5 * target.cache)
+        spilled = FROM_EARLIER_FRONTS * reread * miss_rate(working_set, target.cache)
         memory = self.memory * fetched + reread * from_memory
         breaks, stalled = self.runs * counts[-1] if counts[-1] > 1 else 0.0, 0.0
         for axis in range(1, len(tile) - 1):

@@ -4,7 +4,8 @@ Hardware follows a few sequential streams, and only while a loop reads them. The
 rest, if two fields of the schedule ask for it. A *front* is one step of a group's outermost loop.
 The field `prefetch` is for addresses that are known when compiling:
 
-1. The rows that the next front reads are fetched in step with this front's loops.
+1. The rows that the next front reads are fetched in step with this front's loops, and so are
+   those that only the tile's halo needs.
 2. So are lines that only a row's edges read.
 3. A block that a tile reads across its rows is fetched before the tile starts.
 
@@ -19,6 +20,7 @@ With `lookahead=16`, row `r` of `table[rows[r], x]` first asks for `table[rows[r
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -35,6 +37,7 @@ from stridewise.schedule.plan import Branch, Group, Loop, Nest, Plan
 from stridewise.schedule.streams import is_one_block, is_streamed, may_stream_outside
 from stridewise.schedule.unrolling import scatter_method
 from stridewise.stages import terms
+from stridewise.stages.intervals import NOWHERE_ELSE, Interval
 from stridewise.stages.stage import Routine, Stage, box_of
 from stridewise.stages.terms import REDUCTION_VARIABLE, Array, Load, Outside, Reduction
 from stridewise.target import Target
@@ -49,11 +52,21 @@ class Prefetch(NamedTuple):
     share: int = 1
 
 
+class Margin(NamedTuple):
+    """Rows of the next front that a tile reads, but that lie outside the nests that prefetch it."""
+
+    array: Array
+    address: Expr  # a function of the group's position
+    before: range  # the rows, counted from the tile's first
+    after: range  # and counted from the tile's end
+
+
 @dataclass
 class NestPrefetches:
     """What the loops of one nest fetch. Each distance is 0 if its kind of access is not fetched."""
 
     streams: list[Prefetch] = field(default_factory=list)
+    margins: list[Margin] = field(default_factory=list)
     edge_rows: int = 0  # how many rows ahead the lines are that only an edge reads
     # Arrays gathered from by a list of indices along the row.
     gathered: set[Array] = field(default_factory=set)
@@ -75,8 +88,8 @@ class Forecast(NamedTuple):
 
 def plan_prefetches(group: Group, target: Target) -> dict[Nest, NestPrefetches]:
     found = _looking_ahead(group, group.schedule.lookahead, target)
-    for nest, streams in _next_front(group, target).items():
-        found[nest].streams[:0] = streams
+    for nest, ahead in _next_front(group, target).items():
+        found[nest].streams[:0], found[nest].margins = ahead.streams, ahead.margins
         # The next row comes too soon to hide a miss, so edges ask for the one after it.
         found[nest].edge_rows = 2
     return found
@@ -106,7 +119,7 @@ class Stream(NamedTuple):
     offset: int
 
 
-def _next_front(group: Group, target: Target) -> dict[Nest, list[Prefetch]]:
+def _next_front(group: Group, target: Target) -> dict[Nest, NestPrefetches]:
     """Spread the fetching of the next front's rows evenly over this front's work.
 
     Otherwise memory rests while the inner nests compute, and they rest while the first one waits.
@@ -122,24 +135,46 @@ def _next_front(group: Group, target: Target) -> dict[Nest, list[Prefetch]]:
     if not streams or not hosts:
         return {}
     share = min(MOST_SHARES, 1 << (len(hosts) // len(streams)).bit_length() >> 1) or 1
-    for stream, part in itertools.product(streams, range(share)):
-        nest = _least_busy(hosts)
-        row = ix.total(zip(nest.position[:-1], stream.slopes, strict=False), stream.offset)
-        ahead = (nest.lag + group.stride) * stream.slopes[0] + part * group.tile[-1] // share
-        hosts[nest].append(Prefetch(stream.array, stream.start + row + along + ahead, share))
-    return {nest: hosts.get(nest, []) for nest in group.nests}
+    found = {nest: NestPrefetches(hosts.get(nest, [])) for nest in group.nests}
+    for stream, wanted in streams.items():
+        halos = []
+        for part in range(share):
+            nest = _least_busy(hosts)
+            row = ix.total(zip(nest.position[:-1], stream.slopes, strict=False), stream.offset)
+            address = stream.start + row + along + (nest.lag + group.stride) * stream.slopes[0]
+            hosts[nest].append(
+                Prefetch(stream.array, address + part * group.tile[-1] // share, share)
+            )
+            halos.append(nest.halo[1])
+        before = range(wanted.low, max(halo.low for halo in halos))
+        after = range(min(halo.high for halo in halos), wanted.high)
+        if len(group.extents) == 3 and group.is_cut(1) and (before or after):
+            found[nest].margins.append(Margin(stream.array, address, before, after))
+    return found
 
 
-def _leading(group: Group, target: Target) -> list[Stream]:
-    """The streams to prefetch. Of those on nearby rows of one array, only the leading one is."""
-    ordered = [s for s in _streams(group, target) if s.slopes[-1] == 1 and s.slopes[0] > 0]
-    return [
-        stream
-        for stream, later in itertools.zip_longest(ordered, ordered[1:])
-        if not later
-        or later[:3] != stream[:3]
-        or later.offset - stream.offset > KEPT_FRONTS * stream.slopes[0]
-    ]
+def _leading(group: Group, target: Target) -> dict[Stream, Interval]:
+    """The streams to prefetch. Of those on nearby rows of one array, only the leading one is.
+
+    Each has the halo along the group's second axis that covers all those behind it.
+    """
+    halos, found = _streams(group, target), dict[Stream, Interval]()
+    ordered, behind = [s for s in halos if s.slopes[-1] == 1 and s.slopes[0] > 0], list[Stream]()
+    for stream, later in itertools.zip_longest(ordered, ordered[1:]):
+        behind.append(stream)
+        is_near = later and later.offset - stream.offset <= KEPT_FRONTS * stream.slopes[0]
+        if not (is_near and later[:3] == stream[:3]):
+            seen = (halos[x].plus(_across(x, stream)) for x in behind)
+            found[stream], behind = functools.reduce(Interval.hull, seen), []
+    return found
+
+
+def _across(stream: Stream, leader: Stream) -> Interval:
+    """How far a stream lies from its leader along the second axis, if that is near."""
+    plane, row = leader.slopes[:2]
+    within = (stream.offset - leader.offset + plane // 2) % plane - plane // 2
+    rows = round(within / row) if row else 0
+    return Interval(rows, rows) if abs(rows) <= KEPT_FRONTS else NOWHERE_ELSE
 
 
 def transposed_blocks(group: Group, target: Target) -> list[Stream]:
@@ -154,18 +189,22 @@ def transposed_blocks(group: Group, target: Target) -> list[Stream]:
     return [*found.values()]
 
 
-def _streams(group: Group, target: Target) -> list[Stream]:
-    """The streams through arrays that are too large for a core's own cache, in order."""
-    found = set()
+def _streams(group: Group, target: Target) -> dict[Stream, Interval]:
+    """The streams through arrays that are too large for a core's own cache, in order.
+
+    Each has its halo along the group's second axis.
+    """
+    found: dict[Stream, Interval] = {}
     for nest in group.nests:
         for stage in nest.stages:
             uses = [(a.source, a.index, a.guards) for a in stage.accesses]
             if stage.store and not is_streamed(group, stage):
                 uses.append((stage.store.array, stage.store.index, frozenset()))
             for array, index, guards in uses:
-                if isinstance(array, Array) and array.nbytes >= target.cache:
-                    found.add(_stream(group, nest, stage, array, index, guards))
-    return sorted(filter(None, found), key=lambda s: (s.array.serial, s.slopes, s.offset))
+                is_large = isinstance(array, Array) and array.nbytes >= target.cache
+                if is_large and (stream := _stream(group, nest, stage, array, index, guards)):
+                    found[stream] = nest.halo[1].hull(found.get(stream, nest.halo[1]))
+    return {x: found[x] for x in sorted(found, key=lambda s: (s.array.serial, s.slopes, s.offset))}
 
 
 def _stream(

@@ -268,6 +268,8 @@ class GroupEmitter:
     def _rows(self, nest: Nest, places: Sequence[Place], *, general: bool) -> None:
         """Make rows in one loop. A halo that wraps round the row makes it run for several laps."""
         frame, axis = self.frame, self.last
+        for real, unwrapped in places if (margins := self.prefetches[nest].margins) else ():
+            prefetches.margins(self.tile, nest, margins, real, unwrapped[1])
         start, stop = self.tile.range_of(nest, axis)
         span, circle = nest.spans[axis], self.group.extents[axis]
         laps = start.lo // circle, (stop.hi - 1) // circle + 1

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Container, Iterator, Sequence
 
 from stridewise import index as ix
-from stridewise.index import Expr
+from stridewise.index import Expr, Index
 from stridewise.ir import ops
 from stridewise.ir.formula import Formula
 from stridewise.lower import records
@@ -14,7 +14,8 @@ from stridewise.lower.cpu.row import ROW, Row
 from stridewise.lower.cpu.tiles import GroupTile
 from stridewise.lower.frame import Frame, View
 from stridewise.lower.vectors import Lanes
-from stridewise.schedule.prefetching import Stream, is_listed, is_plain_row
+from stridewise.schedule.plan import Nest
+from stridewise.schedule.prefetching import Margin, Stream, is_listed, is_plain_row
 from stridewise.stages import terms
 from stridewise.stages.terms import Array, Read
 from stridewise.target import Target
@@ -25,6 +26,19 @@ def streams(row: Row, lanes: Lanes) -> None:
     for view, address, share in row.prefetches:
         for lane in range(0, lanes.width, share * ops.CACHE_LINE // view.dtype.itemsize):
             lanes.prefetch(view, lanes.at_lane(address, lane))
+
+
+def margins(tile: GroupTile, nest: Nest, wanted: Sequence[Margin], place: Index, row: Expr) -> None:
+    """Ask for one row of each margin. The nest's first rows take them in turn."""
+    frame, number = tile.frame, row - tile.range_of(nest, 1)[0]
+    for array, address, before, after in wanted:
+        with frame.when(ix.less(number, len(before) + len(after))):
+            later = tile.end(1) + after.start - len(before)
+            first = ix.select(ix.less(number, len(before)), tile.corner[1] + before.start, later)
+            chosen, line = frame.fix(first + number), ops.CACHE_LINE // array.dtype.itemsize
+            with frame.loop(tile.corner[2], tile.end(2), line) as x:
+                at = ix.substitute(address, ix.binding((place[0], chosen, x)))
+                frame.prefetch(tile.views(array), at)
 
 
 def edges(frame: Frame, row: Row, parts: Sequence[tuple[range, Row]]) -> None:
