@@ -47,8 +47,8 @@ class Part(NamedTuple):
 
 
 def split(module: str) -> list[Part]:
-    """The parts of a module. Only one of its exported functions may use a mutable global."""
-    if module.count("\n") < SMALLEST_PART:
+    """The parts of a module. One with timers stays whole, as each part would get its own copy."""
+    if module.count("\n") < SMALLEST_PART or " = internal global " in module:
         return [Part(module, is_light=False)]
     named: dict[str, str] = {}
     shared: list[str] = []
