@@ -22,7 +22,8 @@ def nested_ops(parent: Any) -> Iterator[Any]:
     """All ops within an op, each before those in its regions."""
     for op in _children(parent):
         yield op
-        yield from nested_ops(op)
+        if len(op.regions):
+            yield from nested_ops(op)
 
 
 def callee_of(op: Any, callees: Mapping[str, Any]) -> Any:

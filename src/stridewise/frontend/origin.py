@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from stridewise.index import remembered
+
 _FILE_AND_LINE = re.compile(r'"((?:[^"\\]|\\.)*)":(\d+):\d+')
 _ESCAPE = re.compile(rb"\\([0-9A-F]{2}|.)")
 
@@ -45,7 +47,12 @@ class Origin:
 
 
 def has_place(op: Any) -> bool:
-    return bool(_FILE_AND_LINE.search(str(op.location)))
+    return _names_a_line(op.location.attr)
+
+
+@remembered
+def _names_a_line(location: Any) -> bool:
+    return bool(_FILE_AND_LINE.search(str(location)))
 
 
 def _unescape(text: str) -> str:

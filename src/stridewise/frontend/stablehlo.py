@@ -92,10 +92,11 @@ class _Reader:
 
     def body(self, source: Any, values: dict[Any, Value], calls: tuple[Any, ...]) -> list[Value]:
         for op in (op.operation for op in source):
-            if any(operand not in values for operand in op.operands):
+            try:
+                operands = [values[operand] for operand in op.operands]
+            except KeyError:
                 place = Origin(op, calls, self.file).place
-                raise InputError(f"{place}: {op.name} uses a value before its definition")
-            operands = [values[operand] for operand in op.operands]
+                raise InputError(f"{place}: {op.name} uses a value before its definition") from None
             if op.name.endswith(".return"):
                 return operands
             if (callee := callee_of(op, self.callees) or _decomposition(op)) is not None:

@@ -13,7 +13,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from stridewise.errors import VerificationError
-from stridewise.index import Shape
+from stridewise.index import Shape, remembered
 from stridewise.ir import (
     BOOL,
     COMPLEX,
@@ -38,6 +38,7 @@ from stridewise.ir import (
 from stridewise.ir.types import MOST_AXES, MOST_ELEMENTS
 
 
+@remembered
 def type_of(type: Any) -> Type:
     if isinstance(type, ir.RankedTensorType) and type.has_static_shape and type.encoding is None:
         dtype = DTYPES.get(str(type.element_type))

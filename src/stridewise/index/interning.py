@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
 P = ParamSpec("P")
@@ -21,12 +21,12 @@ MOST_ANSWERS = 1 << 16  # that one function remembers
 # A table with this many objects takes about 200 MB. It is then swept without waiting for the end.
 CROWDED = 1 << 19
 
-interned: dict[Hashable, Any] = {}  # Each object comes after those that it is made of.
+interned: dict[object, Any] = {}  # Each object comes after those that it is made of.
 _memories: list[Any] = []
 _most_objects = CROWDED
 
 
-def intern(key: Hashable, new: T) -> T:
+def intern(key: object, new: T) -> T:
     """Enter an object that `interned` lacks, and return it."""
     if len(interned) >= _most_objects:
         forget_unused()
@@ -52,5 +52,5 @@ def forget_unused() -> None:
     _most_objects = max(CROWDED, 2 * len(interned))
 
 
-def _references(table: dict[Hashable, Any], key: Hashable) -> int:
+def _references(table: dict[object, Any], key: object) -> int:
     return sys.getrefcount(table[key])

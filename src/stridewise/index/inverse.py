@@ -20,6 +20,7 @@ from stridewise.index.algebra import (
     substitute,
 )
 from stridewise.index.expr import FALSE, ZERO, Atom, Expr, Lookup, Mod, Var, atoms_in, variable
+from stridewise.index.interning import remembered
 from stridewise.index.pieces import (
     Box,
     Piece,
@@ -86,6 +87,7 @@ def _read_off(
     return [*conditions, equal(rest, 0)], values
 
 
+@remembered
 def invert(index: Index, domain: Shape, target: Shape, most_layers: int) -> list[Layer] | None:
     """Layers that together apply each update once. One layer proves that none collide.
 

@@ -96,8 +96,8 @@ class Op:
 
     def inferred_types(self) -> list[Type]:
         operands = tuple([operand.type for operand in self.operands])
-        if not (self.attributes or self.regions):
-            return [*_plain_types(self.kind, operands)]
+        if self.kind.pure and not self.regions:
+            return [*_plain_types(self.kind, *operands, **self.attributes)]
         keywords = {**self.attributes, "regions": self.regions} if self.regions else self.attributes
         return _listed(self.kind.infer(*operands, **keywords))
 
@@ -128,8 +128,8 @@ def _listed(types: Type | list[Type]) -> list[Type]:
 
 
 @remembered
-def _plain_types(kind: OpKind, operands: tuple[Type, ...]) -> list[Type]:
-    return _listed(kind.infer(*operands))
+def _plain_types(kind: OpKind, /, *operands: Type, **attributes: Any) -> list[Type]:
+    return _listed(kind.infer(*operands, **attributes))
 
 
 @dataclass(eq=False)

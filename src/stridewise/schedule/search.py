@@ -223,7 +223,8 @@ class Search:
             if self.stager.tiled(source.site, layout) is not source.site.block:
                 plans += map(self._blocked_in_time, self._changed(draft, **choices))
                 is_good = any(self.model.seconds(x) < self.xla_seconds / 2 for x in plans)
-                if is_good and not self.budget.allows(2 * (self.budget.spent - before)):
+                plans_left = 2 if batch_last else 1
+                if is_good and not self.budget.allows(plans_left * (self.budget.spent - before)):
                     return self._pick_rival(plans)
         with self._as_rival() if plans else contextlib.nullcontext():
             plans.insert(0, plain := self._filled(draft))
@@ -335,7 +336,9 @@ class Search:
             if self.budget.allows(planning) and self.budget.has_room(planning + code):
                 best = self.pick([best, *first(other)])
         best = self.pick([best, *variants[best]])
-        if self.model.seconds(start) < MOST_MADE_UP * self.model.seconds(best):
+        # Copies of strided sources may make up for much, where another layout needed none.
+        is_near = self.model.seconds(start) < MOST_MADE_UP * self.model.seconds(best)
+        if is_near and layouts.copies(start.block) and not _layout_of(best).copies:
             best = self.pick([best, *variants[start]])
         if self._is_fragmented(best) and self.budget.allows():
             layout = dataclasses.replace(_layout_of(best), by_parts=True, in_place=True)

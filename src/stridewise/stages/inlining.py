@@ -47,7 +47,7 @@ from stridewise.stages.terms import (
 )
 
 
-@dataclass
+@dataclass(slots=True)
 class Demand:
     """One stage's read of a func at one index."""
 
@@ -247,7 +247,7 @@ class _Inliner:
             return False
         for demand in value.demands:
             term = self.replacements[value.func, demand.index] = inlined[demand.place]
-            deeper = dataclasses.replace(demand, depth=demand.depth + term.depth - 1)
+            deeper = Demand(demand.reader, (), demand.depth + term.depth - 1, demand.repeats, True)
             self._collect(terms.accesses(term), deeper)
         return True
 

@@ -44,10 +44,10 @@ def indices_in(*terms: Term) -> list[Expr]:
 
 def digits_of(exprs: Sequence[Expr], shape: Shape) -> list[Shape]:
     """Each axis as several, where the expressions divide its variable, as `i // 400` does."""
-    parts = []
+    parts, exprs = [], [x for x in exprs if not x.is_affine]
     for axis, extent in enumerate(shape):
         digits = [extent]
-        for period, phase in ix.periods(exprs, ix.axis_name(axis)):
+        for period, phase in ix.periods(exprs, ix.axis_name(axis)) if exprs else ():
             if period >= SHORTEST_ROW and period < digits[-1] and digits[-1] % period == phase == 0:
                 digits[-1:] = digits[-1] // period, period
         parts.append(tuple(digits))
@@ -56,18 +56,26 @@ def digits_of(exprs: Sequence[Expr], shape: Shape) -> list[Shape]:
 
 def memory_order(terms: Sequence[Term], shape: Shape) -> list[int]:
     """The axes that the terms depend on, slowest first, as their widest read lies in memory."""
-    axes = [k for k in range(len(shape)) if any(ix.axis_name(k) in term.names for term in terms)]
+    axes = tuple(k for k in range(len(shape)) if any(ix.axis_name(k) in x.names for x in terms))
     best, best_rank = axes, (0, 0, False)
     for term in walk(*terms) if len(axes) > 1 else ():
         if isinstance(term, Read):
-            offset = ix.total(zip(term.exprs, ix.row_major(term.detail.shape), strict=True))
-            gains = {k: gain for k in axes if (gain := _gain(offset, ix.axis_name(k)))}
-            known = iter(sorted(gains, key=lambda k: -gains[k]))
-            order = [next(known) if k in gains else k for k in axes]
-            rank = (math.prod(shape[k] for k in gains), len(gains), order == axes)
+            order, rank = _order_of_read(term.exprs, term.detail.shape, axes, shape)
             if rank > best_rank:
                 best, best_rank = order, rank
-    return best
+    return [*best]
+
+
+@ix.remembered
+def _order_of_read(
+    index: Index, source: Shape, axes: Shape, shape: Shape
+) -> tuple[Shape, tuple[int, int, bool]]:
+    """The axes as one read lies in memory, and a key that is greatest for the widest read."""
+    offset = ix.total(zip(index, ix.row_major(source), strict=True))
+    gains = {k: gain for k in axes if (gain := _gain(offset, ix.axis_name(k)))}
+    known = iter(sorted(gains, key=lambda k: -gains[k]))
+    order = tuple(next(known) if k in gains else k for k in axes)
+    return order, (math.prod(shape[k] for k in gains), len(gains), order == axes)
 
 
 def _gain(x: Expr, name: str) -> float:

@@ -97,9 +97,10 @@ class Term:
             term = cls()
             term.dtype, term.detail, term.children, term.exprs = dtype, detail, children, exprs
             names, depth = _NO_NAMES, 0
-            for part in (*exprs, *children):
-                names = part.names if names <= part.names else names | part.names
+            for x in exprs:
+                names = names if names >= x.names else names | x.names
             for child in children:
+                names = child.names if names <= child.names else names | child.names
                 depth = max(depth, child.depth)
             term.names, term.depth = names, depth + 1
             intern(key, term)
@@ -452,21 +453,27 @@ class Access:
 
 def accesses(root: Term, exprs: Iterable[Expr] = ()) -> Iterator[Access]:
     """All that a term reads, and all that some further expressions look up."""
-    guards: dict[Term, frozenset[Expr]] = {root: frozenset()}
-
     for atom in _lookups(tuple(exprs)):
         yield Access(atom.detail, atom.operands, frozenset(), True)
+    yield from itertools.starmap(Access, _accesses(root))
+
+
+@ix.remembered
+def _accesses(root: Term) -> list[tuple[Source, Index, frozenset[Expr], bool]]:
+    guards: dict[Term, frozenset[Expr]] = {root: frozenset()}
+    found: list[tuple[Source, Index, frozenset[Expr], bool]] = []
     for term in reversed(walk(root)):
         holding = guards[term]
-        for atom in _lookups(term.exprs):
-            yield Access(atom.detail, atom.operands, holding, True)
+        if term.exprs:
+            found += [(x.detail, x.operands, holding, True) for x in _lookups(term.exprs)]
         if isinstance(term, Read):
-            yield Access(term.detail, term.exprs, holding, False)
+            found.append((term.detail, term.exprs, holding, False))
         for k, child in enumerate(term.children):
             passed = holding
             if isinstance(term, Choice):
                 passed = holding.union(ix.conjuncts(1 - term.exprs[0] if k else term.exprs[0]))
             guards[child] = guards[child] & passed if child in guards else passed
+    return found
 
 
 @ix.remembered

@@ -22,7 +22,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from stridewise import frontend
@@ -116,7 +116,9 @@ class Division:
         self._chooser, self.moved = chooser, moved
         self.program, self.bids = chooser.program, chooser.bids.losers
         # Why XLA should run an op that we could run, or nothing if our code should.
-        self.reason = lambda op: moved[op] if op in moved else chooser.bids.reason(op)
+        self.reason: Callable[[Op], str] = lambda op: (
+            moved[op] if op in moved else chooser.bids.reason(op)
+        )
         function = self.program.function
         self.partition = Partition(
             function,
