@@ -145,8 +145,9 @@ def recomputable(block: StagedBlock) -> dict[Stage, Func]:
 
     def is_cheap(stage: Stage) -> bool:
         sources = {access.source for access in stage.accesses}
+        is_table = all(FAR * source.size < stage.volume for source in sources)
         return (
-            stage.cost <= CHEAP
+            stage.cost <= CHEAP * (1 + is_table)
             and not stage.is_reduction
             and stage.nbytes > LARGEST_LOCAL
             and all(isinstance(source, Array) for source in sources)

@@ -61,7 +61,7 @@ def is_view(term: Term, rank: float = math.inf) -> bool:
     return not ranks or max(ranks) > rank or not any(isinstance(part, Choice) for part in parts)
 
 
-def _cheap_formula(func: Func, at_hand: Container[Source]) -> Term | None:
+def _cheap_formula(func: Func, at_hand: Container[Source], target: Target) -> Term | None:
     """A func's formula, if that is a few cheap ops on far smaller values, as `a[i] * b[j]` is.
 
     A loop computes such a value for less than it would take to load it. The formula may also make
@@ -76,9 +76,10 @@ def _cheap_formula(func: Func, at_hand: Container[Source]) -> Term | None:
             return terms.at(source.body, index)
         return terms.read(source, index)
 
-    term = func.body
+    # A load from beyond the core's cache takes as long as a dot product of three coordinates.
+    term, most = func.body, (2 + (func.nbytes > target.cache and not target.gpu)) * MOST_FREE_OPS
     for _ in range(MOST_FREE_OPS if func.nbytes > FIRST_LEVEL else 0):
-        if terms.operations(term) > 2 * MOST_FREE_OPS or not all(map(_is_plain, terms.walk(term))):
+        if terms.operations(term) > most or not all(map(_is_plain, terms.walk(term))):
             return None
         large = [access.source for access in terms.accesses(term) if is_large(access.source)]
         if len(large) <= 1 and all(x in at_hand and x.nbytes <= func.nbytes for x in large):
@@ -183,7 +184,9 @@ class Graph:
         }
 
         def fetch(source: Source, index: Index) -> Term:
-            if isinstance(source, Func) and (formula := _cheap_formula(source, at_hand)):
+            if isinstance(source, Func) and (
+                formula := _cheap_formula(source, at_hand, self.target)
+            ):
                 return terms.Transform(on_read=fetch)(terms.at(formula, index))
             return self.from_memory(source, index)
 
