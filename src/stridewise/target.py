@@ -10,6 +10,7 @@ FIRST_LEVEL = 32 << 10  # bytes of the nearest cache; it is about this on every 
 PAGE = 4096
 BUSY_REGISTERS = 6  # A loop's constants and temporaries take about this many vector registers.
 ADDRESS_REGISTERS = 8  # A loop has this many registers free for the addresses that it reads.
+LEAST_PERMUTED = 32  # bytes of the narrowest vector that is permuted by run-time indices
 XLA_SMALL_LOOP = 1024  # XLA makes one kernel of a loop whose values have at most this many bytes.
 XLA_LIBRARY_PRODUCTS = 512  # XLA writes a loop of its own for a dot of fewer products than this.
 
@@ -190,6 +191,8 @@ class Target:
     vector_bytes: int = 32
     converts_f16: bool = False  # to and from f32, in one instruction
     has_fma: bool = False  # whether a multiply-add is one instruction, and so rounds only once
+    permuted_bytes: int = 0  # of the widest vector that can be permuted by run-time indices
+    scales_floats: bool = False  # whether x * 2^n is one instruction on a vector of 64 bytes
     threads: int = 1
     gpu: bool = False  # then a group is a kernel, in which each thread has a point of its domain
     deterministic: bool = False  # on a GPU, whether the order of threads must not change a result

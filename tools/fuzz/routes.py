@@ -23,6 +23,7 @@ from fuzz.kernels import random_kernel
 from fuzz.layers import random_layers
 from fuzz.lists import random_lists, random_particles
 from fuzz.little import LITTLE
+from fuzz.lookups import random_lookups
 from fuzz.loops import random_batch, random_time_loop
 from fuzz.masks import random_masks
 from fuzz.matrices import random_matrices
@@ -107,6 +108,7 @@ ROUTES = {
     "lists/cpu": Route(15, random_lists, paths.on_guarded_cpu),
     "fixed/passes": Route(3, random_fixed_lists, paths.through_passes),
     "fixed/cpu": Route(3, random_fixed_lists, paths.on_guarded_cpu),
+    "lookups/cpu": Route(8, random_lookups, paths.on_guarded_cpu),
     "particles/cpu": Route(8, random_particles, paths.on_guarded_cpu),
     "rows/cpu": Route(4, random_rows, paths.on_guarded_cpu),
     "functions/cpu": Route(6, random_functions, paths.on_guarded_cpu),

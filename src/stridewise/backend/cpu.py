@@ -10,7 +10,7 @@ import mmap
 import time
 from collections.abc import Sequence
 
-from stridewise.backend.llvm import control
+from stridewise.backend.llvm import control, x86
 from stridewise.backend.llvm.control import emit_block
 from stridewise.backend.llvm.memory import address_of, global_data
 from stridewise.backend.llvm.writer import Emission, Function, Module, type_of
@@ -202,6 +202,7 @@ def _fence(f: Function, op: Op) -> None:
 
 
 EMISSIONS: dict[OpKind, Emission] = control.SHARED | {
+    **x86.EMISSIONS,
     ops.for_: _for,
     ops.parallel: _parallel,
     ops.subroutine: _subroutine,

@@ -6,10 +6,14 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
-from stridewise.ir import I32, I64, INDEX, Builder, DType, Value, limits, ops
+from stridewise.ir import I32, I64, INDEX, Builder, DType, Literal, Value, limits, ops
+from stridewise.schedule.gathers import tabulated_variable
 from stridewise.stages.terms import Array, Source
+from stridewise.target import Target
 from stridewise.transform.materialize import Materializer
 
 
@@ -67,11 +71,14 @@ class View(Source):
 
 
 class Frame:
-    def __init__(self, builder: Builder, memory: Value | None = None) -> None:
-        self.builder = builder
+    def __init__(
+        self, builder: Builder, memory: Value | None = None, target: Target | None = None
+    ) -> None:
+        """Only code for a CPU's `target` goes by small tables; see `schedule/gathers.py`."""
+        self.builder, self.target = builder, target
         self.memory = memory  # in a block of a tile kernel: all of the process's, as bytes
         self.in_task = False  # whether the code is one thread's share of a parallel loop
-        self.scalars = Materializer(builder, self.leaf)
+        self.scalars = Materializer(builder, self.leaf, tabulated=self.tabulated)
         self.variables: dict[str, Value] = {}
         self._names = (f"v{number}" for number in itertools.count())
 
@@ -144,6 +151,15 @@ class Frame:
         return self.builder.remember(
             (self, atom), lambda: self.bounded(self.load(atom.detail, atom.operands), atom)
         )
+
+    def tabulated(self, atom: ix.Atom) -> Expr | None:
+        """A long chain of selects as a lookup in a table of its values."""
+        if not (self.target and (x := tabulated_variable(atom))):
+            return None
+        (name,), places = x.names, np.arange(x.lo, x.hi + 1)
+        values = Literal(ix.evaluate(atom.expr, {name: places}).astype(I32))
+        view = View.of(Array(places.shape, I32), self.builder(ops.table, value=values))
+        return ix.lookup(view, (x - x.lo,), atom.lo, atom.hi)
 
     def trust(self, lookup: ix.Atom) -> None:
         """Load an index that is known to be in its range, for the code that follows."""

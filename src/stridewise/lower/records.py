@@ -53,7 +53,7 @@ def load(b: Builder, view: View, starts: Value, fields: range, field: int) -> Va
     if width % block:
         return b(ops.shuffle, *loaded, lanes=tuple(range(field, width * padded, padded)))
     vectors = [
-        _joined(b, [x for lane, x in enumerate(loaded) if lane % block * padded // block == k])
+        joined(b, [x for lane, x in enumerate(loaded) if lane % block * padded // block == k])
         for k in range(padded)
     ]
     while len(vectors) > 1:
@@ -66,8 +66,8 @@ def load(b: Builder, view: View, starts: Value, fields: range, field: int) -> Va
     return vectors[0]
 
 
-def _joined(b: Builder, parts: Sequence[Value]) -> Value:
+def joined(b: Builder, parts: Sequence[Value]) -> Value:
     if len(parts) == 1:
         return parts[0]
-    halves = _joined(b, parts[: len(parts) // 2]), _joined(b, parts[len(parts) // 2 :])
+    halves = joined(b, parts[: len(parts) // 2]), joined(b, parts[len(parts) // 2 :])
     return b(ops.shuffle, *halves, lanes=tuple(range(sum(half.tile.size for half in halves))))

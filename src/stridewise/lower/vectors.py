@@ -13,7 +13,7 @@ from stridewise import index as ix
 from stridewise.index import Expr, Index
 from stridewise.ir import BOOL, I32, I64, INDEX, Block, Literal, Value, limits, ops
 from stridewise.limits import CHAINS, LONGEST_UNROLLED, WIDEST_GAP
-from stridewise.lower import patterns, records, tables
+from stridewise.lower import gathers, patterns
 from stridewise.lower.frame import Frame, View, floor_power_of_two, shape_of
 from stridewise.schedule.prefetching import is_listed
 from stridewise.schedule.unrolling import lane_count
@@ -60,9 +60,10 @@ class Lanes:
         self.shape = shape_of(width)
         # A bound method would make a cycle, which keeps all terms until the collector runs.
         leaf = functools.partial(type(self)._leaf, weakref.proxy(self))
-        self._vectors = Materializer(frame.builder, leaf)
+        self._vectors = Materializer(frame.builder, leaf, tabulated=frame.tabulated)
         self._values: dict[Term, Value] = {}
         self._records: dict[patterns.Strided, tuple[int, int]] = {}
+        self._neighbours: dict[tuple[View, Index], Sequence[Index]] = {}
 
     def at_lane(self, x: Expr, lane: int = 0) -> Expr:
         return ix.substitute(x, {self.name: self.first + lane})
@@ -98,7 +99,12 @@ class Lanes:
         self.builder.emit(ops.prefetch, view.buffer, self.scalar(address))
 
     def vector(self, term: Term) -> Value:
+        self._find_neighbours([term])
         return self.builder.splat(self.value(term), self.shape)
+
+    def _find_neighbours(self, roots: Sequence[Term]) -> None:
+        if self.width > 1 and self.frame.target:
+            self._neighbours = gathers.find_neighbours(*roots) | self._neighbours
 
     def assume(self, values: Mapping[Term, Value]) -> None:
         self._values.update(values)
@@ -207,16 +213,10 @@ class Lanes:
             return b(
                 ops.load, view.buffer, self.scalar(self.at_lane(address)), mask, shape=self.shape
             )
-        index = view.clamped(index)
+        index, written = view.clamped(index), index
         if (ring := ix.wrap_of(view.address(index), self.name)) and ring.detail >= 4 * self.width:
             return self._load_round(view, view.address(index), ring)
-        if fields := records.neighbours(view, index):
-            starts = b.splat(self.integer(view.address((*index[:-1], ix.ZERO))), self.shape)
-            return records.load(b, view, starts, fields, index[-1].constant)
-        address = view.address(index)
-        if loaded := tables.load(self.frame, view, address, self.name, self.first, self.width):
-            return loaded
-        return b(ops.load_each, view.buffer, b.splat(self.integer(address), self.shape))
+        return gathers.load(self, view, index, self._neighbours.get((view, written), ()))
 
     def _load_round(self, view: View, address: Expr, ring: ix.Mod) -> Value:
         """Load from a row that is rolled by any amount. Only the vector at its seam is gathered."""
@@ -254,6 +254,7 @@ class Lanes:
         With `in_turn` each is stored as soon as it is computed, which takes fewer registers.
         """
         reads = self._strided_reads([term for _, _, term in stores], LONGEST_UNROLLED)
+        self._find_neighbours([term for _, _, term in stores])
         self._records, runs = patterns.find_records(reads, self.width), []
         for view, index, term in stores:
             address = view.address(index)

@@ -32,7 +32,7 @@ from stridewise.transform.canonicalize import CANONICALIZE
 from stridewise.transform.decompose import DECOMPOSE
 from stridewise.transform.fixed_lists import prepare_lists
 from stridewise.transform.floats.contract import contract
-from stridewise.transform.floats.elementary import ELEMENTARY, WITHOUT_FMA
+from stridewise.transform.floats.elementary import BY_SCALING, ELEMENTARY, WITHOUT_FMA
 from stridewise.transform.floats.halves import halves
 from stridewise.transform.floats.powers import POWERS
 from stridewise.transform.legalize import legalize
@@ -171,6 +171,8 @@ def finish(made: Nests, target: Target, trace: Trace = untraced) -> str:
     )
     if has_halves or any(op.kind in ELEMENTARY.by_kind for op in body.walk()):
         functions = ELEMENTARY if target.has_fma else Rules(WITHOUT_FMA, ELEMENTARY)
+        if target.scales_floats and target.vector_bytes == ops.CACHE_LINE:
+            functions = Rules(BY_SCALING, functions)
         rules = Rules(CANONICALIZE, halves(F16) if target.converts_f16 else halves(), functions)
         body = trace("expand", rewrite(body, rules))
     return to_llvm(dataclasses.replace(made, function=body), target)
@@ -187,6 +189,8 @@ def host_target() -> Target:
         vector_bytes=machine.host().vector_bytes,
         converts_f16=machine.host().converts_f16,
         has_fma=machine.host().has_fma,
+        permuted_bytes=machine.host().permuted_bytes,
+        scales_floats=machine.host().scales_floats,
         threads=machine.cores(),
         cache=sizes.get(2, default.cache),
         shared_cache=sizes.get(3, default.shared_cache),

@@ -34,6 +34,14 @@ class Processor:
     def has_fma(self) -> bool:
         return self._has("+fma")
 
+    @property
+    def permuted_bytes(self) -> int:
+        return self.vector_bytes if "+avx2" in self.features.split(",") else 0
+
+    @property
+    def scales_floats(self) -> bool:
+        return "+avx512f" in self.features.split(",")
+
     def _has(self, feature: str) -> bool:
         """Whether the processor can do what an x86 feature names, and every 64-bit Arm can."""
         return feature in self.features.split(",") or self.triple.startswith(("aarch64", "arm64"))

@@ -79,7 +79,7 @@ class CostModel:
         key = stage.body, stage.spans, stage.store, per_row, specialize
         if key not in self._work:
             self._work[key] = measure(
-                stage, per_row=per_row, specialize=specialize, vector_bytes=self.target.vector_bytes
+                stage, per_row=per_row, specialize=specialize, target=self.target
             )
         return self._work[key]
 
@@ -288,6 +288,7 @@ class Estimator:
         self.crossed = self.bypassable = self.spared = self.spared_shared = 0.0
         self.itemsize = group.stages[-1].dtype.itemsize
         footprint = max(around.footprint, sum(stream.nbytes for stream in load.streams))
+        self.batched = [x for x in load.streams if x.is_one_of_a_batch]
         tables = [x.footprint for x in load.streams if x.jumps and not x.is_store]
         for stream in load.streams:
             size = stream.footprint if stream.jumps else max(footprint, stream.footprint)
@@ -313,6 +314,13 @@ class Estimator:
                 self.bypassable += stream.nbytes
                 self.spared += memory * nbytes
                 self.spared_shared += shared * nbytes
+
+    def _missed(self, tables: int) -> float:
+        """The jumps that go to a batch of tables, if so many of those are in use at once."""
+        if not self.batched:
+            return 0
+        _, shared, memory = _levels(tables * sum(x.footprint for x in self.batched), self.target)
+        return sum(x.jumps for x in self.batched) * (memory + shared / 4)
 
     def round_trip(self, nbytes: float) -> float:
         """The seconds that it takes to store `nbytes`, and to load them in another group."""
@@ -348,6 +356,8 @@ class Estimator:
             for halo, size, count in zip(load.read_halo, tile, counts, strict=True)
         )
         rows = load.events["row"] * redone / growth[-1] * counts[-1]
+        # A tile that takes a little of several tables of a batch has to keep them all in the cache.
+        cycling = self._missed(tile[0]) - self._missed(1) if tiles > counts[0] else 0
 
         # Rings and reread rows come from whichever cache holds the tile's working set.
         working_set, reread = load.depth * group.plane(tile), load.reread * redone
@@ -410,7 +420,7 @@ class Estimator:
             share * shared,
             share * memory,
             share * excess * (memory + shared / 2),
-            share * (self.jumps + breaks),
+            share * (self.jumps + breaks + cycling),
             math.prod(group.extents) > LARGEST_LOCAL // 4,
             is_forked,
             is_forked and not self.around.is_repeated,

@@ -54,6 +54,7 @@ class Stream:
     jumps: float = 0  # This many accesses go to addresses that depend on data.
     # A part that moves, by trip or by data, stays within this many bytes.
     footprint: float = 0
+    is_one_of_a_batch: bool = False  # whether each place along the first axis has such a part
 
 
 @dataclass
@@ -341,6 +342,11 @@ def _stream(touch: Touch, work: Work) -> Stream:
         row = nbytes  # A slow index, such as i // 8, still goes through its array in order.
     stream = Stream(nbytes, max(row, CACHE_LINE), run > row, touch.is_store)
     stream.footprint = source.nbytes if is_fresh or touch.is_random else 0
+    if touch.reach:
+        stream.footprint = touch.reach * itemsize
+        stream.is_one_of_a_batch = work.row != (first := ix.axis_name(0)) and bool(
+            touch.steps.get(first)
+        )
     stream.jumps = pieces if touch.is_random else 0
     return stream
 

@@ -18,7 +18,8 @@ from dataclasses import dataclass, field
 from stridewise import index as ix
 from stridewise.index import Box, Expr, Index
 from stridewise.ir import F32, FLOATS
-from stridewise.limits import LONGEST_RECORD, SHUFFLED_BYTES, WIDEST, WIDEST_GAP
+from stridewise.limits import CHEAP, LONGEST_RECORD, SHUFFLED_BYTES, WIDEST, WIDEST_GAP
+from stridewise.schedule.gathers import permuted_lanes, table_of, tabulated_variable
 from stridewise.stages import terms
 from stridewise.stages.bounds import typical_domain
 from stridewise.stages.fragments import fragments
@@ -35,7 +36,7 @@ from stridewise.stages.terms import (
     Source,
     Term,
 )
-from stridewise.target import OPERATIONS
+from stridewise.target import OPERATIONS, Target
 
 
 @dataclass(slots=True)
@@ -48,6 +49,7 @@ class Touch:
     steps: dict[str, int]  # for the variables that it depends on
     is_random: bool  # whether data decides where it goes as the position changes
     is_store: bool = False
+    reach: int = 0  # If not 0, random accesses keep to this many elements for a long time.
 
 
 @dataclass(eq=False)
@@ -79,7 +81,7 @@ def interior(box: Box) -> dict[str, range]:
     }
 
 
-def measure(stage: Stage, *, per_row: bool, specialize: bool, vector_bytes: int) -> Work:
+def measure(stage: Stage, *, per_row: bool, specialize: bool, target: Target) -> Work:
     """Summarize a stage. Without `specialize`, tests for edges stay, as they do in lowering."""
     box = box_of(stage.spans)
     row = ix.axis_name(len(box) - 1) if box and not per_row else ""
@@ -91,8 +93,11 @@ def measure(stage: Stage, *, per_row: bool, specialize: bool, vector_bytes: int)
     work = Work(row, length, math.prod(visited.values()) // length, visited)
     fragmented = {name: box[name] for name in fragments(stage.body, box, row)}
     inner, work.is_fragmented = interior(box) | fragmented, bool(fragmented)
-    values = ix.narrowing(inner)
     general = terms.walk(stage.body)
+    # An index that goes by a table has far too many pieces for a row to be cut at them.
+    if any(row in x.names and _is_tabulated(x) for term in general for x in term.exprs):
+        fragmented[row] = inner[row] = box[row]
+    values = ix.narrowing(inner)
     is_plain = all(x.is_affine for term in general for x in term.exprs)
     parts = (
         general
@@ -103,9 +108,7 @@ def measure(stage: Stage, *, per_row: bool, specialize: bool, vector_bytes: int)
     work.has_edges = work.size != work.general_size
     types = {term.dtype for term in general if not isinstance(term, Const)} or {stage.dtype}
     work.itemsize = max(max(t.itemsize, F32.itemsize * (t in FLOATS)) for t in types)
-    counter = _Counter(
-        work, inner, vector_bytes // work.itemsize, specialize and row not in fragmented
-    )
+    counter = _Counter(work, inner, target, specialize and row not in fragmented)
     for term in parts:
         counter.count(term)
     if store := stage.store:
@@ -134,6 +137,11 @@ def _index_operations(x: Expr) -> int:
     return sum(OPERATIONS.division if isinstance(atom, ix.Division) else 1 for atom in atoms)
 
 
+@ix.remembered
+def _is_tabulated(x: Expr) -> bool:
+    return not x.is_affine and any(map(tabulated_variable, ix.atoms_in([x])))
+
+
 def _loaded_together(source: Source, index: Index) -> int:
     """How many fields share a lane's load with this one; see `lower/records.py`."""
     length, itemsize = source.shape[-1], source.dtype.itemsize
@@ -142,9 +150,10 @@ def _loaded_together(source: Source, index: Index) -> int:
 
 
 class _Counter:
-    def __init__(self, work: Work, box: Box, lanes: int, specialize: bool) -> None:
+    def __init__(self, work: Work, box: Box, target: Target, specialize: bool) -> None:
         self.work, self.events, self.row = work, work.per_vector, work.row
-        self.box, self.lanes, self.specialize = box, lanes, specialize
+        self.box, self.target, self.specialize = box, target, specialize
+        self.lanes = target.vector_bytes // work.itemsize
         self._spans = tuple(box.items())
         self._seen: set[ix.Atom] = set()
 
@@ -176,6 +185,8 @@ class _Counter:
     def access(self, source: Source, index: Index, *, is_store: bool = False) -> None:
         address = ix.flatten(index, source.shape)
         touch = Touch(source, *_placement(address, self._spans), is_store)
+        if touch.is_random and (reach := self._reach(address)) < source.size:
+            touch.offset, touch.reach = address.lo - address.lo % reach, reach
         self.work.touches.append(touch)
         step = ix.slope(address, self.row)
         if self.row not in address.names:
@@ -186,6 +197,10 @@ class _Counter:
             fields = _loaded_together(source, index)
             load = (source, (*index[:-1], ix.floordiv(index[-1], fields)))
             events = Counter(lane=1, shuffle=4 * (fields - 1), arithmetic=2 + self._new(address))
+            lanes = permuted_lanes(self.lanes, source.dtype, self.target)
+            if table := table_of(address, self.row, lanes, fields):
+                load, count = (source, index), table.permutes
+                events = Counter(access=2 * count, shuffle=count, arithmetic=events["arithmetic"])
             self.work.gathers.setdefault(load, events)
         elif (gap := abs(touch.steps[self.row] if step is None else step)) > WIDEST_GAP:
             self.events["lane"] += 1
@@ -194,10 +209,21 @@ class _Counter:
             if step != 1 and (step is not None or self._period(address) > 1):
                 self.events["shuffle"] += max(gap, 1)
 
+    def _reach(self, address: Expr) -> int:
+        """How far a random address roams. In a batch of tables, each is used up before the next."""
+        outer = ix.axis_name(0)
+        if outer != self.row and address.scale_of(outer):
+            within = ix.substitute(address, {outer: ix.const(self.box[outer].start)})
+            visits = self.work.rows * self.work.length // self.work.visited[outer]
+            address = within if within.hi - within.lo < 2 * visits else address
+        return address.hi - address.lo + 1
+
     def _new(self, x: Expr) -> int:
         """The operations of an index that is computed in vectors, less those already counted."""
         atoms = [a for a in ix.atoms_in([x]) if self.row in a.names and a not in self._seen]
         self._seen.update(atoms)
+        if _is_tabulated(x):
+            return min(len(atoms), CHEAP)
         return sum(OPERATIONS.division if isinstance(atom, ix.Division) else 1 for atom in atoms)
 
     def _period(self, x: Expr) -> int:

@@ -30,8 +30,15 @@ class Materializer:
     """
 
     def __init__(
-        self, builder: Builder, leaf: Callable[[Atom], Value], *, narrow: bool = False
+        self,
+        builder: Builder,
+        leaf: Callable[[Atom], Value],
+        *,
+        narrow: bool = False,
+        tabulated: Callable[[Atom], Expr | None] = lambda _: None,
     ) -> None:
+        """`tabulated` may give a lookup that stands for a select."""
+        self._tabulated = tabulated
         self._builder, self._leaf, self._narrow = builder, leaf, narrow
 
     def address(self, x: Expr) -> Value:
@@ -93,6 +100,8 @@ class Materializer:
                 values = [self.integer(arm) for arm in arms]
                 kind = ops.minimum if isinstance(atom, ix.Min) else ops.maximum
                 return self._apply(kind, self._width(values, *arms), *values)
+            case ix.Select() if lookup := self._tabulated(atom):
+                return self.integer(lookup)
             case ix.Select((condition, *both)):
                 values = [self.condition(condition), *map(self.integer, both)]
                 dtype, shape = self._width(values, *both), max(value.shape for value in values)

@@ -111,6 +111,10 @@ def _shuffle(*parts: NDArray, lanes: Shape) -> NDArray:
     return np.concatenate([part.reshape(-1) for part in parts])[list(lanes)]
 
 
+def _scale(x: NDArray, n: NDArray) -> NDArray:
+    return np.where(np.isnan(n), n, np.ldexp(x, np.nan_to_num(n).astype(int)))
+
+
 def _effect(name: str, meaning: Any) -> OpKind:
     return OpKind(name, lambda *_, **__: [], meaning, pure=False)
 
@@ -168,6 +172,10 @@ lap = OpKind("lap", lambda timer: [], lambda timer: [], pure=False)
 # Lanes picked from the operands laid end to end.
 shuffle = OpKind("shuffle", lambda *parts, lanes: TileType((len(lanes),), parts[0].dtype), _shuffle)
 extract = OpKind("extract", lambda a, lane: TileType((), a.dtype), lambda a, lane: a[lane])
+# permute(table, at) picks lanes from a vector twice as long as `at`, modulo that length.
+permute = OpKind("permute", lambda a, at: TileType(at.shape, a.dtype), lambda a, at: a[at % len(a)])
+# scale(x, n) is x * 2^n for a vector of 64 bytes, rounded once. Each n is a whole float, or NaN.
+scale = OpKind("scale", lambda x, n: x, _scale)
 any_lane = OpKind("any_lane", lambda mask: PREDICATE, np.any)
 # An elementwise op, by the C library's function for it, one lane at a time.
 library = OpKind("library", lambda a, *_, op: a, lambda *arrays, op: KINDS[op].meaning(*arrays))

@@ -106,7 +106,8 @@ class LoopEmitter:
     def _prefetch(self, each: TimeBlock, outputs: Sequence[Value]) -> None:
         """Fetch this pass's share of the stacks that the loop fills or reads."""
         b, frame = self.b, self.memory.frame
-        homes = {**self.homes, **dict(zip(each.body.results, outputs, strict=True))}
+        homes = dict(self.homes)
+        homes.update(zip(each.body.results, outputs, strict=True))
 
         def fetch(wanted: Sequence[Prefetch]) -> None:
             for array, address, _ in (x for x in wanted if x.array in homes):

@@ -52,7 +52,7 @@ def lower(plan: Plan, target: Target, timed: Sequence[Step] = ()) -> Nests:
         Value(Buffer(dtype)) for dtype in (*(a.dtype for a in (*plan.arguments, *plan.results)), U8)
     ]
     *buffers, arena = b.block.arguments
-    emitter = PlanEmitter(Frame(b), arena, target)
+    emitter = PlanEmitter(Frame(b, target=target), arena, target)
     emitter.timers = {step: timer for timer, step in enumerate(timed, FIRST_TIMER)}
     if timed:
         b.emit(ops.lap, timer=BETWEEN_CALLS)

@@ -39,6 +39,7 @@ from stridewise.ir.formula import Formula
 
 ELEMENTARY = Rules()
 BY_LIBRARY = Rules()  # On a GPU these rules go first, as its library uses special hardware.
+BY_SCALING = Rules()  # These go first on a processor that has `ops.scale`.
 WITHOUT_FMA = Rules()  # These go first on a processor whose multiply-add rounds twice.
 
 
@@ -138,24 +139,41 @@ def _clamped(x: Formula, lowest: float, highest: float) -> Formula:
     return x.where(x > highest, highest)
 
 
-def _split_exponential(x: Formula, lowest: float) -> tuple[Formula, Formula]:
-    """n and q with exp(x) = 2^n * (1 + q). x is first clamped to where the result still changes."""
-    highest = np.finfo(x.dtype).maxexp * math.log(2) + 0.25
+def _split_exponential(x: Formula, lowest: float | None = None) -> tuple[Formula, Formula, Formula]:
+    """n, as a float and as an integer, and q with exp(x) = 2^n * (1 + q).
+
+    x is first clamped to where the result still changes.
+    """
+    format = np.finfo(x.dtype)
+    lowest = lowest or (format.minexp - format.nmant - 2) * math.log(2)
+    highest = format.maxexp * math.log(2) + 0.25
     x = _clamped(x, lowest, highest)
     multiple, n = _nearest(x, 1 / math.log(2))
     for part in LN2[x.dtype]:
         x = multiple.fma(-part, x)
-    return n, (x * x).fma(
-        x.polynomial([1 / math.factorial(k + 2) for k in range(_terms(x, 6, 12))]), x
-    )
+    series = [1 / math.factorial(k + 2) for k in range(_terms(x, 6, 12))]
+    return multiple, n, (x * x).fma(x.polynomial(series), x)
 
 
 @expansion(ops.exponential)
 def exp(x: Formula) -> Formula:
-    format = np.finfo(x.dtype)
-    n, q = _split_exponential(x, (format.minexp - format.nmant - 2) * math.log(2))
+    _, n, q = _split_exponential(x)
     first, second = _two_to_in_halves(n, x)
     return q.fma(first, first) * second
+
+
+@BY_SCALING.on(ops.exponential)
+def exp_by_scaling(b: Builder, op: Op) -> Value | None:
+    """The bits of `exp`, in five instructions fewer. So narrower vectors may keep the other way."""
+    tile, lanes = op.result.tile, ops.CACHE_LINE // op.result.dtype.itemsize
+    if tile.dtype not in (F32, F64) or tile.size % lanes:
+        return None
+    n, _, q = _split_exponential(Formula(b, op.operands[0]))
+    parts = []
+    for first in range(0, tile.size, lanes):
+        own = tuple(range(first, first + lanes))
+        parts.append(b(ops.scale, *(b(ops.shuffle, x.value, lanes=own) for x in (q + 1, n))))
+    return b(ops.shuffle, *parts, lanes=tuple(range(tile.size)))
 
 
 @expansion(ops.exp2)
@@ -172,7 +190,7 @@ def exp2(x: Formula) -> Formula:
 
 @expansion(ops.exponential_minus_one)
 def expm1(x: Formula) -> Formula:
-    n, q = _split_exponential(x, -40.0)
+    _, n, q = _split_exponential(x, -40.0)
     half = _two_to(n - 1, x)
     return (half.fma(q, half - 0.5) * 2).where(abs(x) < 2.0**-60, x)
 
