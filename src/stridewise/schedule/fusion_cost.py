@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 
+from stridewise.limits import FAR
 from stridewise.schedule.cost import CostModel, Estimator, Surroundings
 from stridewise.schedule.data import GroupSchedule
 from stridewise.schedule.fusion import Judge, OpenGroup
@@ -50,7 +51,8 @@ class FusionJudge(Foresight):
 
     A value stays out of memory only once its last reader has joined, so the first readers of many
     values may each lose a little. The group may accumulate such losses, its `debt`, up to what
-    those values' trips through memory cost.
+    those values' trips through memory cost. Likewise a boundary layer may lose a little, since the
+    grid that waits for it could not join either.
     """
 
     def __init__(
@@ -77,14 +79,29 @@ class FusionJudge(Foresight):
         if len(others) not in self._seconds:
             self._seconds[len(others)] = self._estimate(arrange(others, group.per_row - {stage}))[0]
         alone, _ = self._estimate(arrange([stage], {stage} if stage.reduces_row else set()))
-        joint, spilling = self._estimate(group)
+        joint, spilling = self._estimate(group, self._held_up(stage))
         debt = max(0.0, self.debt + joint - self._seconds[len(others)] - alone)
         if stays := debt <= (0 if is_uncut else spilling):
             self.debt, self._seconds[len(group.stages)] = debt, joint
         return stays
 
-    def _estimate(self, group: Group | None) -> tuple[float, float]:
-        """A group's seconds, and the seconds saved if all readers of its stages were to join it."""
+    def _held_up(self, stage: Stage) -> int:
+        """The bytes of a far larger stage that waits for this one, if any."""
+        seen, pending = {stage}, [stage]
+        while pending:
+            for reader in self.needs.readers[pending.pop()]:
+                if isinstance(reader, Stage) and reader not in seen:
+                    if reader.volume >= FAR * stage.volume and not reader.is_update:
+                        return reader.nbytes
+                    seen.add(reader)
+                    pending += [reader] if reader.volume <= 2 * stage.volume else []
+        return 0
+
+    def _estimate(self, group: Group | None, waiting: int = 0) -> tuple[float, float]:
+        """A group's seconds, and the seconds saved if all readers of its stages were to join it.
+
+        Those save at least the trip through memory of the bytes that are `waiting`.
+        """
         assert group
         members, target = set(group.stages), self.model.target
         spilled = [
@@ -97,7 +114,7 @@ class FusionJudge(Foresight):
         estimator = Estimator(group, load, self.around, target)
         seconds, _ = cheapest_tiling(estimator, GroupSchedule((), prefetch=True))
         sizes = sorted(stage.nbytes for stage in spilled)[:-1]  # The largest is likely to stay.
-        return seconds, estimator.round_trip(sum(sizes))
+        return seconds, estimator.round_trip(sum(sizes) + waiting)
 
 
 def _is_one_tile(group: Group) -> bool:
