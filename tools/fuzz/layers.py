@@ -1,7 +1,8 @@
-"""Values on slabs of a grid, as in absorbing layers, and probes that read a part of one."""
+"""Values on slabs of a grid, point sources, and probes that read a part of a grid."""
 
 from fuzz.arrays import aimed_program, along, interior_stencil, loop, periodic_stencil
 from fuzz.little import condition
+from fuzz.regions import place
 
 _SLABS = "-3:", "-4:", ":3", "2:6", "-7:-2", "5:6", "1:", "2:-1", "-6::2"
 
@@ -32,6 +33,25 @@ def layer(w, x):
     w.let(w.pick(forms), x)
 
 
+def source(w, x):
+    """A few elements change between two formulas, at a place that may lie outside the grid."""
+    x = w.summable(x)
+    grid, listed = _costly(w, x, x, w.like(x)), f"{x}[{along(len(x.shape) - 1, 0)}]"
+    at = [w.pick((place(w, x), f"{place(w, x)} - 2", str(w.between(1, 7)))) for _ in x.shape]
+    if len(x.shape) > 2 and w.chance(0.6):  # Each member of a batch has a place of its own.
+        at[0] = f"jnp.arange({x}.shape[0] + {w.pick((0, 0, -2, 1))})"
+        at[w.pick((1, 2))] = f"{listed}[:, 1].astype(jnp.int32).take({at[0]}, mode='clip') * 3"
+    how, mode = w.pick(("add", "set", "max", "multiply")), w.pick(("drop", "clip"))
+    patch = f"{w.like(x)}[{', '.join(f':{w.between(1, 2)}' for _ in x.shape)}]"
+    starts = ", ".join(f"jnp.int32({place(w, x)})" for _ in x.shape)
+    forms = (
+        *2 * [f"{grid}.at[{', '.join(at)}].{how}(2, mode={mode!r})"],
+        f"lax.dynamic_update_slice({grid}, {patch}, [{starts}])",
+    )
+    new = w.assign(w.pick(forms))
+    w.let(w.mix(new, f"jnp.roll({new}, 1, {w.axis(x)})", x.dtype), x)
+
+
 def halves(w, x):
     x = w.summable(x)
     axis, cut, grid = w.axis(x), w.between(1, 7), _costly(w, x, x, w.like(x))
@@ -55,8 +75,16 @@ def probe(w, x):
     w.let(f"{w.pick((x, grid))} + {w.pick(forms)}", x)
 
 
-STEPS = [loop, *4 * [layer], halves, *2 * [probe], interior_stencil, periodic_stencil]
-EXTENTS = [(40, 300)], [(9, 40), (20, 90)], [(40, 70), (8, 12)], [(8, 16), (8, 16), (8, 40)]
+STEPS = [
+    loop,
+    *4 * [layer],
+    *3 * [source],
+    halves,
+    *2 * [probe],
+    interior_stencil,
+    periodic_stencil,
+]
+EXTENTS = [(40, 300)], [(20, 70), (20, 90)], [(40, 70), (8, 12)], [(8, 12), (8, 40), (8, 40)]
 
 
 def random_layers(seed):

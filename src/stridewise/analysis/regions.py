@@ -33,7 +33,7 @@ from stridewise import index as ix
 from stridewise.analysis.combiners import COMMUTATIVE, identity
 from stridewise.index import Box, Expr
 from stridewise.ir import BOOL, Block, DType, Literal, Op, OpKind, Value, is_integral, ops
-from stridewise.limits import DEEPEST_RECURSION, MOST_CASES, RARE, SMALL_ARRAY
+from stridewise.limits import DEEPEST_RECURSION, LARGE, MOST_CASES, RARE, SMALL_ARRAY
 
 Bounds: TypeAlias = tuple[Expr, ...]
 Area: TypeAlias = tuple[Bounds, ...]
@@ -281,13 +281,22 @@ class Versions:
 
     A value is `passing` if its only reader is an elementwise op or a view, into which it can be
     fused. Any other value that leads to a result through values of its own size is `lasting`. Only
-    lasting values are worth updating in memory.
+    lasting values are worth updating in memory. A value is `swept` if a formula goes on to read
+    most of it, perhaps after further updates.
     """
 
     def __init__(self, block: Block) -> None:
         self.passing: dict[Value, Op] = {}
         self.lasting, readers = set(block.results), defaultdict[Value, set[Op]](set)
+        self.swept: set[Value] = set()
         for op in reversed(block.ops):
+            if op.kind.elementwise:
+                self.swept.update(op.operands)
+            elif is_small_update(op) and new_elements(op).tile.size >= LARGE:
+                self.swept.add(op.operands[0])  # As a formula, this update would read it all.
+            elif (op.kind.sources or op.kind is ops.scatter) and op.results[0] in self.swept:
+                size = op.results[0].tile.size
+                self.swept.update(x for x in op.operands if not is_small_part(size, x.tile.size))
             sizes = {x.tile.size for x in op.results if x in self.lasting}
             for x in op.inputs():
                 readers[x].add(op)

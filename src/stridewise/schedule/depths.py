@@ -47,12 +47,12 @@ class Depths:
     def most_saved(self) -> float:
         """The most seconds that any depth is expected to save, for each trip."""
         lowest = self._bound(depth := min(self.legal, key=self._bound))
-        if self._is_stencil:  # The summary also knows that copies of carries drop out.
+        if self.is_stencil:  # The summary also knows that copies of carries drop out.
             lowest = min(lowest, self._a_trip(depth, self._estimated(depth)))
         return max(0.0, self._single - lowest)
 
     @property
-    def _is_stencil(self) -> bool:
+    def is_stencil(self) -> bool:
         """Whether the body reads neighbours. Other loops gain in ways that no summary shows."""
         return any(self.body.groups()) and any(far.width for far in self._summary.reach)
 
@@ -66,7 +66,7 @@ class Depths:
             blocks = planned(depth)
             return self.model.seconds(blocks[0].body) if blocks else math.inf
 
-        depth = self._cheapest(estimated, budget) if self._is_stencil else 1
+        depth = self._cheapest(estimated, budget) if self.is_stencil else 1
         if depth == 1 or not self._is_near(real(depth), estimated(depth), depth):
             depth = self._cheapest(real, budget)
         return planned(depth) if depth > 1 else None

@@ -41,8 +41,7 @@ class Foresight(Judge):
             return False  # Updates that are cut into different parts would share one thread.
         if any(access.source in group.members for access in stage.accesses):
             return True
-        pairs = zip(stage.shape, group.largest.shape, strict=False)
-        is_alike = all(abs(a - b) <= 8 + max(a, b) // 8 for a, b in pairs)
+        is_alike = _are_alike(stage, group.largest) or _is_layer_of(group, stage)
         return is_alike and not (_is_better_later(group, stage) or _feeds_gathers(group, stage))
 
 
@@ -115,6 +114,22 @@ class FusionJudge(Foresight):
         seconds, _ = cheapest_tiling(estimator, GroupSchedule((), prefetch=True))
         sizes = sorted(stage.nbytes for stage in spilled)[:-1]  # The largest is likely to stay.
         return seconds, estimator.round_trip(sum(sizes) + waiting)
+
+
+def _are_alike(a: Stage, b: Stage) -> bool:
+    pairs = zip(a.shape, b.shape, strict=False)
+    return all(abs(x - y) <= 8 + max(x, y) // 8 for x, y in pairs)
+
+
+def _is_layer_of(group: OpenGroup, stage: Stage) -> bool:
+    """Whether a stage is a thin part of a grid like the group's, which reads it where it lies."""
+    return FAR * stage.volume <= group.largest.volume and any(
+        isinstance(reader, Stage)
+        and len(reader.spans) == len(stage.spans) > 1
+        and _are_alike(reader, group.largest)
+        and all(x.index == reader.position for x in reader.accesses if x.source is stage)
+        for reader in group.readers[stage]
+    )
 
 
 def _is_one_tile(group: Group) -> bool:

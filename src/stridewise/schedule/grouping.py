@@ -13,6 +13,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from stridewise.limits import FAR
 from stridewise.schedule.fusion import AnyOpenGroup
 from stridewise.stages.stage import Control, Node, Routine, Stage
 from stridewise.stages.terms import Array, Source
@@ -82,13 +83,16 @@ def in_order(
             steps.append(first)
             continue
         steps.append(group := open_group(first))
-        refused: set[Node] = set()
+        refused, largest = set[Node](), first.volume
         while stage := next(
             (n for n in ready if isinstance(n, Stage) and n not in refused and not is_early(n)),
             None,
         ):
             if group.admit(stage):
                 dependences.take(stage)
+                if stage.volume > FAR * largest:  # What did not suit a slab may suit its grid.
+                    refused.clear()
+                largest = max(largest, stage.volume)
             else:
                 refused.add(stage)
     assert len(dependences.order) == len(dependences.nodes), "some nodes wait for each other"

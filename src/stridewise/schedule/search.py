@@ -497,11 +497,21 @@ class Search:
         body = self._block(self.stager.body(loop.control, depth), layout)
         return self.planner.time_block(depth, body)
 
-    def with_depth(self, loop: Loop, single: TimeBlock, depth: int) -> list[TimeBlock] | None:
-        """The loop's time blocks at this depth, if it can have them."""
-        deep = self.time_block(loop, depth, single.body.block.source.graph.layout)
+    def with_depth(
+        self, loop: Loop, single: TimeBlock, depth: int, *, pulls: bool = False
+    ) -> list[TimeBlock] | None:
+        """The loop's time blocks at this depth, if it can have them.
+
+        Updates in place may suit a single trip, but would keep several from fusing. With `pulls`
+        they become formulas, unless the carries' buffers depend on them.
+        """
+        layout = _layout_of(single.body)
+        pulls = pulls and not layout.by_parts
+        deep = self.time_block(
+            loop, depth, dataclasses.replace(layout, in_place=False) if pulls else layout
+        )
         if deep.body.in_place != single.body.in_place:
-            return None
+            return self.with_depth(loop, single, depth) if pulls else None
         return [deep] if self.planner.may_block(loop, [depth]) else [deep, single]
 
     def depths(self, loop: Loop, single: TimeBlock) -> list[int]:
@@ -512,12 +522,19 @@ class Search:
         if loop.control.op.attributes.get("blocked"):
             return []
         deepest = min(self.target.deepest_blocking, self.budget.copies_of(single.body, self.model))
+        # The trips of a pass have to fit one group.
+        nests = max((len(group.nests) for group in single.body.groups()), default=1)
+        deepest = (
+            deepest if self.target.gpu else min(deepest, max(2, self.target.most_nests // nests))
+        )
         return [d for d in range(2, deepest + 1) if self.planner.may_block(loop, [d, 1])]
 
     def time_blocks(self, loop: Loop, single: TimeBlock) -> list[TimeBlock]:
-        plan = functools.partial(self.with_depth, loop, single)
-        depths = self._priced_depths(loop, single)
-        return (depths and depths.choose(plan, self.budget)) or [single]
+        if not (depths := self._priced_depths(loop, single)):
+            return [single]
+        pulls = _layout_of(single.body).in_place and depths.is_stencil
+        plan = functools.partial(self.with_depth, loop, single, pulls=pulls)
+        return depths.choose(plan, self.budget) or [single]
 
     def _priced_depths(self, loop: Loop, single: TimeBlock) -> Depths | None:
         if not (legal := self.depths(loop, single)):

@@ -4,6 +4,7 @@ An update is either *pulled* into the formula for each element of its result, or
 memory of the old array. The layout says which, for the small ones that could be either.
 
 1. A scatter whose index inverts, or a slice update, can be pulled. Any other is pushed.
+   One whose place is known only at run time is pulled only to save a copy or a pass.
 2. Any formula can be pushed if it differs from an array in memory in only a small area. It is
    computed in a window round each part of that area, and written there.
 3. Likewise a reduction visits only the window outside which its elements are neutral.
@@ -14,6 +15,7 @@ memory of the old array. The layout says which, for the small ones that could be
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 from stridewise import index as ix
@@ -28,7 +30,7 @@ from stridewise.analysis.regions import (
 )
 from stridewise.index import Expr, Index, Layer, Shape
 from stridewise.ir import BOOL, Op, TileType, Value, ops
-from stridewise.limits import LARGEST_LOCAL, MOST_CASES
+from stridewise.limits import LANES, LARGE, LARGEST_LOCAL, MOST_CASES, RARE
 from stridewise.stages import terms
 from stridewise.stages.bounds import hull, is_moving, positions_in
 from stridewise.stages.graph import Graph, whole_array
@@ -45,7 +47,7 @@ def define_slice_update(graph: Graph, op: Op) -> None:
     starts, size = ops.window_starts(op, graph.integer), update.tile.size
     if not size:
         graph.values[op.result] = graph.term(operand)
-    elif _would_need_a_copy(graph, op) or (
+    elif _is_pulled_if_moving(graph, op) or (
         all(start.is_constant for start in starts) and not _is_in_place(graph, op, size)
     ):
         graph.define_pointwise(op)
@@ -75,9 +77,14 @@ def define_scatter(graph: Graph, op: Op) -> None:
     # Updates that land on one place may come in any order if they commute, or are equal.
     are_equal = placed and combiner.results == combiner.arguments[1:]
     layers = ix.invert(in_rows, rows, shape, most := MOST_CASES if kind or are_equal else 1)
-    if layers is None and _would_need_a_copy(graph, op) and not any(map(terms.is_data, index)):
+    if layers is not None:
+        layers = None if _is_in_place(graph, op, updates.tile.size) else layers
+    elif any(map(terms.is_data, index)):
+        layers = _invert_by_batch(in_rows, rows, shape)
+        layers = layers if layers and _would_split_a_pass(graph, op) else None
+    elif _is_pulled_if_moving(graph, op):
         layers = _invert_moving(in_rows, rows, shape, most)
-    if layers is not None and not _is_in_place(graph, op, updates.tile.size):
+    if layers is not None:
         whole_windows = ix.all_of((ix.in_bounds(index, shape), 1 - fits)) is ix.FALSE
         (fits,) = ix.compose([fits], unflattened)
         for layer in layers:
@@ -107,6 +114,46 @@ def _invert_moving(index: Index, domain: Shape, target: Shape, most: int) -> lis
         Layer(ix.all_of((inside, *ix.compose([x.written], inner))), ix.compose(x.source, inner))
         for x in layers
     ]
+
+
+def _invert_by_batch(index: Index, domain: Shape, target: Shape) -> list[Layer] | None:
+    """Invert a scatter that has one update for each member of a batch, at a place given by data.
+
+    For `u.at[b, x[b], y[b]]`, the update at `(b, i, j)` is number `b`, if `i == x[b], j == y[b]`.
+    The batch must not run along the rows, where each lane would have to look up its own place.
+    """
+    here, source = ix.position(target), list[Expr]()
+    for member in ix.position(domain):
+        if member.names and member not in index[:-2]:
+            return None
+        source.append(here[index.index(member)] if member.names else member)
+    lands = map(ix.equal, ix.compose(index, source), here)
+    return [Layer(ix.all_of((ix.in_bounds(source, domain), *lands)), tuple(source))]
+
+
+def _is_pulled_if_moving(graph: Graph, update: Op) -> bool:
+    """Whether to pull an update even if its place is known only at run time."""
+    if _would_need_a_copy(graph, update):
+        return True
+    starts = () if update.kind is ops.scatter else ops.window_starts(update, graph.integer)
+    is_fixed = bool(starts) and all(start.is_constant for start in starts)
+    return not is_fixed and _would_split_a_pass(graph, update)
+
+
+def _would_split_a_pass(graph: Graph, update: Op) -> bool:
+    """Whether pushing a few elements would part the formula that makes a grid from its readers.
+
+    A point source between two steps of a stencil does that. The update is then pulled, unless the
+    layout says otherwise.
+    """
+    old, size = update.operands[0], new_elements(update).tile.size
+    is_computed = isinstance(graph.term(old).detail, Func) and len(old.shape) > 1
+    is_few = old.tile.size >= LARGE and size * RARE <= math.prod(old.shape[:-1]) * LANES
+    if graph.layout.in_place or graph.target.gpu or not (is_computed and is_few):
+        return False
+    if is_swept := update.results[0] in graph.versions.swept:
+        graph.pulled[update.results[0]] = graph.pulled.pop(old, 0) + size
+    return is_swept
 
 
 def _would_need_a_copy(graph: Graph, update: Op) -> bool:

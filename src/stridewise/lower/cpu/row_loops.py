@@ -15,6 +15,7 @@ from stridewise.lower.cpu.row import ROW, Row
 from stridewise.lower.cpu.speculation import Assumptions
 from stridewise.lower.cpu.versions import (
     Stretch,
+    rare_guards,
     residues,
     row_versions,
     stretches,
@@ -104,17 +105,21 @@ class RowEmitter:
         if general:
             self._along(row, general=True)
             return
-        boxes, covered = row_versions(row.roots, rows)
-        if boxes and (inner := with_few_addresses(row.roots, boxes[0])):
-            boxes.insert(0, inner)
-        tests = [
-            ix.all_of(ix.inside(ix.narrowing(rows)[n], s.start, s.stop) for n, s in box.items())
-            for box in boxes
-        ]
-        arms = [partial(self._by_residue, row.where(ix.narrowing(box)), box) for box in boxes]
-        self.frame.cases(
-            tests, arms if covered else [*arms, partial(self._along, row, general=True)]
+        is_rare, values = rare_guards(row.roots, rows)
+        usual = (
+            row.changed(lambda x: x, terms.Transform(lambda x: values.get(x, x))) if values else row
         )
+        boxes, covered = row_versions(usual.roots, rows)
+        if boxes and (inner := with_few_addresses(usual.roots, boxes[0])):
+            boxes.insert(0, inner)
+        here, tests = ix.narrowing(rows), []
+        for box in boxes:
+            inside = (ix.inside(here[name], span.start, span.stop) for name, span in box.items())
+            tests.append(ix.all_of((*inside, 1 - is_rare)))
+        arms = [partial(self._by_residue, usual.where(ix.narrowing(box)), box) for box in boxes]
+        if values or not covered:
+            arms.append(partial(self._along, row, general=True))
+        self.frame.cases(tests, arms)
 
     def _by_residue(self, row: Row, rows: Box) -> None:
         """Where guards alternate from row to row, each kind of row has its own version."""

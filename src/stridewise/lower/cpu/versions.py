@@ -3,7 +3,8 @@
 The general version is right everywhere, with masks for guards and clamped addresses. The others
 are the same terms, simplified for a part of the domain:
 
-1. Split the outer axes where guards change, and give each large box of rows a version.
+1. Split the outer axes where guards change, and give each large box of rows a version. The few
+   rows that have a point source are left to the general version, and so split nothing.
 2. Split each version's row in the same way. A long piece becomes a loop with no tests.
 3. What lies between those loops becomes single vectors, whose masks are then constants.
 
@@ -19,12 +20,23 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stridewise import index as ix
+from stridewise.analysis.regions import window
 from stridewise.index import Box, Expr
-from stridewise.limits import FEW_TRIPS, MOST_ROW_VERSIONS, MOST_STRETCHES, WIDEST, WIDEST_EDGE
+from stridewise.limits import (
+    FEW_TRIPS,
+    MOST_ROW_VERSIONS,
+    MOST_STRETCHES,
+    RARE,
+    WIDEST,
+    WIDEST_EDGE,
+)
+from stridewise.lower.cpu.row import ROW
 from stridewise.lower.frame import View, floor_power_of_two
 from stridewise.stages import terms
-from stridewise.stages.terms import Choice, Read, Term
+from stridewise.stages.terms import REDUCTION_VARIABLE, Choice, Read, Term
 from stridewise.target import ADDRESS_REGISTERS
+
+_WITHIN_A_ROW = ROW, REDUCTION_VARIABLE
 
 
 def _guards(roots: Sequence[Term]) -> list[Expr]:
@@ -35,9 +47,36 @@ def _volume(box: Box) -> int:
     return math.prod(map(len, box.values()))
 
 
+def rare_guards(roots: Sequence[Term], rows: Box) -> tuple[Expr, dict[Expr, Expr]]:
+    """The guards that matter in only a few inner rows, such as that of a point source.
+
+    Returns the test for those rows, and the value that each guard has in all the others.
+    """
+    tests, usual = [], {}
+    for guard in _guards(roots):
+        for condition, value in (guard, ix.FALSE), (1 - guard, ix.TRUE):
+            facts = [x for x in ix.conjuncts(condition) if x.names.isdisjoint(_WITHIN_A_ROW)]
+            bounds = [*filter(None, map(ix.bound_in, facts))]
+            if any(_is_rare(bounds, name, span) for name, span in rows.items()):
+                tests.append(ix.all_of(facts))
+                usual[guard] = value
+    return ix.any_of(tests), usual
+
+
+def _is_rare(bounds: Sequence[Expr], name: str, span: range) -> bool:
+    """Whether bounds leave a small window of an axis. The axis's own edges do not count."""
+    own = [x for x in bounds if name in x.names]
+    if len(own) < 2:
+        return False
+    start, size, _ = window(own, name, span)
+    is_edge = start.is_constant and start.constant in (span.start, span.stop - size)
+    return RARE * size <= len(span) and not is_edge
+
+
 def row_versions(roots: Sequence[Term], rows: Box) -> tuple[list[Box], bool]:
     """The large boxes of rows on which guards are settled, and whether they cover all rows."""
-    atoms = ix.atoms_in(_guards(roots))
+    _, rare = rare_guards(roots, rows)
+    atoms = ix.atoms_in(guard for guard in _guards(roots) if guard not in rare)
     return _versions([atom.expr for atom in atoms if isinstance(atom, ix.NonNegative)], rows)
 
 
