@@ -221,8 +221,12 @@ class Target:
     overlapped_misses: int = 8
     # Accesses by which a prefetch has to lead, to hide the latency of memory.
     prefetch_distance: int = 16
-    # Nests in one group. They share a function, and LLVM's time grows with the square of its size.
+    # Nests in one group. Short ones share a function, and LLVM's time is quadratic in its size.
     most_nests: int = 48
+    # A piece of a task is a function of its own if it has so many ops, which repay their own part
+    # in LLVM, and makes so many vector operations at a time, which take as long as a hundred calls.
+    least_outlined: int = 200
+    least_called: int = 4000
     # Time steps in one pass over memory. Beyond this, the next step would save under a tenth.
     deepest_blocking: int = 8
     # Seconds that any region may take to compile. `budget.py` gives a larger one more.

@@ -1,17 +1,22 @@
 """A kernel is compiled in parts: on several threads, and only where the cache lacks them."""
 
 import ctypes
+import dataclasses
 import os
 import signal
 import subprocess
 import sys
 import threading
 
+import jax
 import jax.numpy as jnp
 import pytest
-from support import agrees, noise
+from planning import SERVER, TINY, loop_of, planned, run, with_layout
+from support import agrees, assert_close, noise, prepared
 
+from stridewise.pipeline import cpu
 from stridewise.runtime import machine, parts
+from stridewise.stages.layout import Layout
 
 MODULE = """
 @table = private constant [1 x i64] [i64 40]
@@ -167,3 +172,34 @@ build(0)
         # A worker that lived on would hold the pipe open.
         assert (started, process.communicate(timeout=60)[0]) == ("working\n", "")
     assert process.returncode == -signal.SIGKILL
+
+
+def test_a_large_task_is_cut_into_pieces_with_the_same_bits():
+    def fn(u):
+        for k in range(3):
+            u = jnp.tanh(jnp.roll(u, 1, 0) + jnp.roll(u, -1, 0) + k * jnp.roll(u, 1, 1))
+        return u
+
+    def pieces(target):
+        return cpu.llvm(prepared(fn, u), target).count("define void @piece")
+
+    u, whole = noise(200, 512), dataclasses.replace(SERVER, least_outlined=20)
+    cut = dataclasses.replace(whole, least_called=100)
+    assert pieces(cut) == 3 and not pieces(whole)
+    assert_close(got := run(fn, [u], cut), [fn(u)])
+    assert (run(fn, [u], whole)[0] == got[0]).all()
+
+
+def test_the_groups_of_a_batch_may_be_pieces_within_pieces():
+    def fn(u):
+        def step(_, u):
+            v = jnp.tanh(jnp.roll(u, 1, 1) - u)
+            return jnp.sin(jnp.roll(v, 1, 1) + v) / (2 + abs(v).max(1, keepdims=True))
+
+        return jax.lax.fori_loop(0, 9, step, u)
+
+    target = dataclasses.replace(TINY, least_outlined=0, least_called=0)
+    schedule, u = with_layout(Layout(4, batch=32)), noise(300, 40)
+    assert loop_of(planned(fn, u, target=target, schedule=schedule)).control.is_parallel
+    found = cpu.llvm(prepared(fn, u), target, schedule=schedule).split("define ")
+    assert any(x.startswith("void @piece") and "call void @piece" in x for x in found)

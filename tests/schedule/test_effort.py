@@ -71,6 +71,33 @@ def test_a_loop_that_may_not_run_long_dwarfs_nothing(control):
     assert all(x.schedule.specialize for x in plan.steps if isinstance(x, Group) and not x.is_tiny)
 
 
+def test_a_rival_does_not_search_again_for_a_block_that_it_leaves_alone():
+    def fn(records, table):
+        def inner(_, table):
+            return jnp.tanh(table[::-1] + table.sum(1, keepdims=True))
+
+        def outer(_, carries):
+            records, table = carries
+            return jnp.roll(records, 1, 0)[:, ::-1] * 2, lax.fori_loop(0, 50, inner, table)
+
+        return lax.fori_loop(0, 50, outer, (records, table))
+
+    layouts = {}
+
+    class Watched(Search):
+        def drafts(self, source):
+            if any(op.kind.name == "tanh" for op in source.site.block.ops):
+                layouts.setdefault(source.site.counter, []).append(source.graph.layout)
+            return super().drafts(source)
+
+        def depths(self, loop, single):
+            return []
+
+    plan_for(fn, shaped(100_000, 3), shaped(1000, 7), schedule=Watched)
+    first, *later = map(len, layouts.values())
+    assert first > 2 and later and max(later) <= 2
+
+
 def test_light_code_is_a_part_of_its_own_and_is_right():
     fn, records = after_set_up(60), noise(20, 40, 3)
     planned(fn, records, target=SERVER)

@@ -65,6 +65,8 @@ def random_target(seed):
         shared_cache=pick([512, 4096, 1 << 22]),
         rates=CPU_RATES._replace(row=0, tile=0, jump=0, fork=1, wake=0),
         calls=10**12,
+        least_outlined=(200, 20, 0)[seed % 3],
+        least_called=0,
         reduction_block=pick([4, 32, 4096]),
         streaming_from=pick([0, 1 << 30]),
     )

@@ -1,6 +1,6 @@
 """Loop-level IR as one LLVM module. It exports `@descriptor`, which `runtime/handler.ll` reads.
 
-Tasks and subroutines are exported too, so that `runtime/parts.py` can compile each apart.
+It also exports tasks, their pieces and subroutines, which `runtime/parts.py` compiles apart.
 """
 
 from __future__ import annotations
@@ -13,8 +13,10 @@ from collections.abc import Sequence
 from stridewise.backend.llvm import control, x86
 from stridewise.backend.llvm.control import emit_block
 from stridewise.backend.llvm.memory import address_of, global_data
-from stridewise.backend.llvm.writer import Emission, Function, Module, type_of
+from stridewise.backend.llvm.writer import LIGHT, Emission, Function, Module, type_of
+from stridewise.backend.outlining import emit_outlined
 from stridewise.ir import Block, Op, OpKind, ops
+from stridewise.lower.cpu.outlining import outlined
 from stridewise.lower.cpu.plans import Nests
 from stridewise.lower.cpu.polling import poll
 from stridewise.target import Target
@@ -24,7 +26,6 @@ _SUBNORMALS = importlib.resources.files(__package__).joinpath("subnormals.ll").r
 _LAP = importlib.resources.files(__package__).joinpath("lap.ll").read_text()
 _POLL = importlib.resources.files(__package__).joinpath("poll.ll").read_text()
 _PARAMETERS = "ptr %buffers, ptr %arena, ptr %team"
-_LIGHT = '"light"'  # marks a function for `runtime/parts.py`
 LARGE_RESULT = 1 << 20  # bytes from which a result is worth huge pages; see `runtime/memory.ll`
 
 
@@ -36,7 +37,7 @@ def to_llvm(nests: Nests, target: Target) -> str:
     for k, buffer in enumerate(buffers):
         f.names[buffer] = _buffer(f, k)
     emit_block(f, nests.function)
-    f.finish(f"void @kernel({_PARAMETERS}) noinline {_LIGHT * nests.is_light}")
+    f.finish(f"void @kernel({_PARAMETERS}) noinline {LIGHT * nests.is_light}")
     results = _result_sizes(module, nests.output_bytes)
     sizes = (nests.arena + -nests.arena % ops.CACHE_LINE, module.scratch, target.threads)
     tables = f"ptr {results}", f"ptr {_timers(module, nests.function)}"
@@ -86,10 +87,8 @@ def _for(f: Function, op: Op) -> list[str]:
 def _parallel(f: Function, op: Op) -> list[str]:
     """The region becomes a function of its own, and what it captures goes through a record."""
     (region,), task = op.regions, Function(f.module)
-    captured = region.captures()
-    task.literals = {value for value in captured if value in f.literals}
-    task.names = {value: f.names[value] for value in task.literals}
-    passed = [value for value in captured if value not in f.literals]
+    passed = task.take_literals(f, region.captures())
+    task.scratch, task.outside = region.arguments[1], set(passed)
     layout = f"{{{', '.join(type_of(value.type) for value in passed)}}}"
     record = f.allocate(layout)
     for k, value in enumerate(passed):
@@ -100,7 +99,7 @@ def _parallel(f: Function, op: Op) -> list[str]:
     emit_block(task, region, ["%number", "%scratch"])
     if any(inner.kind in (ops.stream, ops.stream_vector) for inner in region.walk()):
         task.do("fence seq_cst")
-    marks = _LIGHT * op.attributes.get("is_light", False)
+    marks = LIGHT * op.attributes.get("is_light", False)
     name = task.finish_once("task", "ptr %record, i64 %number, ptr noalias %scratch", marks)
     if op.attributes.get("subnormals"):
         f.module.add(_SUBNORMALS.replace("@TASK", name))
@@ -207,6 +206,7 @@ EMISSIONS: dict[OpKind, Emission] = control.SHARED | {
     ops.parallel: _parallel,
     ops.subroutine: _subroutine,
     ops.call: _call,
+    outlined: emit_outlined,
     poll: _poll,
     ops.leave_task: _leave_task,
     ops.copy: _copy,

@@ -6,7 +6,7 @@ from stridewise.ir.core import KINDS, Block, Integers, Op, OpKind, Source, Value
 from stridewise.ir.interpreter import evaluate, interpret
 from stridewise.ir.parser import from_text
 from stridewise.ir.printer import to_text
-from stridewise.ir.rewriter import Rewriter, Rules, remove_dead, rewrite
+from stridewise.ir.rewriter import Rewriter, Rules, expand, remove_dead, rewrite
 from stridewise.ir.types import (
     BF16,
     BOOL,
@@ -99,6 +99,7 @@ __all__ = [
     "Value",
     "constant_of",
     "evaluate",
+    "expand",
     "from_text",
     "interpret",
     "is_elementwise",

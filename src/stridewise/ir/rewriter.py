@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TypeAlias
 
 from stridewise.ir.builder import Builder
@@ -51,6 +51,25 @@ def rewrite(function: Block, rules: Rules) -> Block:
     result = rewriter.finish(rewriter.inline(function, rewriter.block.arguments))
     remove_dead(result)
     return result
+
+
+def expand(function: Block, rules: Rules, kinds: Container[OpKind]) -> None:
+    """Rewrite only the ops of some kinds, in place. That is quicker than copying all the others."""
+    _expand(function, Rewriter(rules), kinds, {})
+    remove_dead(function)
+
+
+def _expand(block: Block, b: Builder, kinds: Container[OpKind], values: dict[Value, Value]) -> None:
+    with b.region() as new:
+        for op in block.ops:
+            if op.kind in kinds:
+                b.clone(op, values)
+                continue
+            op.operands = tuple([values.get(operand, operand) for operand in op.operands])
+            for region in op.regions:
+                _expand(region, b, kinds, values)
+            new.ops.append(op)
+    block.ops, block.results = new.ops, [values.get(result, result) for result in block.results]
 
 
 def remove_dead(block: Block, live: set[Value] | None = None) -> None:

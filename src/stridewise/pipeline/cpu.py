@@ -9,7 +9,7 @@ import jaxlib
 
 from stridewise.analysis.induction import has_loops
 from stridewise.backend.cpu import to_llvm
-from stridewise.ir import BF16, F16, Block, Rules, TileType, ops, rewrite, to_text
+from stridewise.ir import BF16, F16, Block, Rules, TileType, expand, ops, rewrite, to_text
 from stridewise.lower.cpu.plans import Nests, lower
 from stridewise.pipeline.tracing import Trace, untraced
 from stridewise.runtime import cache, machine
@@ -174,7 +174,11 @@ def finish(made: Nests, target: Target, trace: Trace = untraced) -> str:
         if target.scales_floats and target.vector_bytes == ops.CACHE_LINE:
             functions = Rules(BY_SCALING, functions)
         rules = Rules(CANONICALIZE, halves(F16) if target.converts_f16 else halves(), functions)
-        body = trace("expand", rewrite(body, rules))
+        if has_halves:
+            body = rewrite(body, rules)
+        else:
+            expand(body, rules, functions.by_kind)
+        body = trace("expand", body)
     return to_llvm(dataclasses.replace(made, function=body), target)
 
 

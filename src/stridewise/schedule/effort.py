@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from stridewise.analysis.induction import expected_trips
@@ -21,6 +21,7 @@ from stridewise.ir import FLOATS, Block, Op, ops
 from stridewise.limits import FEWEST_UNKNOWN_TRIPS, LIGHT_SHARE, PLAIN_SHARE, WORTHWHILE
 from stridewise.schedule.cost import CostModel, time_of
 from stridewise.schedule.plan import Branch, Group, Loop, Plan, Step
+from stridewise.stages.stage import Stage
 from stridewise.stages.terms import weight
 from stridewise.target import Target
 from stridewise.transform.legalize.limits import product_count
@@ -59,6 +60,12 @@ def _vector_operations(op: Op, target: Target, recovery: Recovery) -> float:
 
 def _fewest_trips(loop: Op) -> int:
     return min(expected_trips(loop), FEWEST_UNKNOWN_TRIPS)
+
+
+def repays_a_call(stages: Iterable[Stage], share: float, target: Target) -> bool:
+    """Whether making this share of some stages takes so long that a call would add nothing."""
+    work = sum(x.visits * x.dtype.itemsize * (1 if x.is_reduction else x.cost) for x in stages)
+    return share * work / target.vector_bytes >= target.least_called
 
 
 def spare_effort(function: Plan, model: CostModel) -> None:

@@ -15,18 +15,15 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from stridewise.analysis.regions import is_small_part
 from stridewise.ir import Block, ops
 from stridewise.limits import (
     BANDS,
     BATCH_VECTORS,
     FAR,
-    LARGE,
-    MOST_GROWTH,
-    MOST_MADE_UP,
     REFERENCE_THREADS,
     SHORT_ROW,
     UNKNOWN_TRIPS,
@@ -43,6 +40,7 @@ from stridewise.schedule.grouping import Dependences, in_order
 from stridewise.schedule.inlining import proposal, recomputable
 from stridewise.schedule.jamming import jammed_nests
 from stridewise.schedule.joining import riders_by_host
+from stridewise.schedule.layout_search import History, LayoutSearch, layout_of
 from stridewise.schedule.list_passes import cheaper_again, is_worth_packing
 from stridewise.schedule.plan import Branch, Group, Loop, Plan, TimeBlock
 from stridewise.schedule.planner import Planner
@@ -51,7 +49,6 @@ from stridewise.schedule.scatters import sharings
 from stridewise.schedule.spilling import spill
 from stridewise.schedule.tiling import Tilings, cheapest_schedule
 from stridewise.schedule.unrolling import interleaving_for, unrolling_for
-from stridewise.stages import terms
 from stridewise.stages.blocks import Aliases, BlockGraph, Site, StagedBlock, Stager
 from stridewise.stages.inlining import Keeps
 from stridewise.stages.layout import Layout, Sharing, Storage
@@ -65,19 +62,6 @@ from stridewise.transform.batches.batch_tiles import has_batch_in_lanes
 
 def _factorizations(plan: Plan) -> list[Routine]:
     return [x for x in plan.steps if isinstance(x, Routine) and x.kind is ops.matrix_routine]
-
-
-def _layout_of(plan: Plan) -> Layout:
-    return plan.block.source.graph.layout
-
-
-def _inputs_of(site: Site) -> Hashable:
-    """A block, and the form in which it gets its arguments and the values around it."""
-    reads = (access for term in site.scope.values() for access in terms.accesses(term))
-    shapes = {value.shape for op in site.block.walk() for value in op.results}
-    shapes.update(value.shape for value in site.arguments)
-    storage = tuple(way for way in site.storage if way.shape in shapes)
-    return site.block, storage, site.in_task, tuple(access.source.shape for access in reads)
 
 
 class Search:
@@ -99,8 +83,7 @@ class Search:
         self.seconds = math.inf  # of the result, for the reference number of threads
         self._in_rival = False
         self._unblocked: dict[Plan, Loop] = {}  # the loops not yet blocked, by their bodies
-        # The layout that won for each block, and whether its first draft did.
-        self._won: dict[Hashable, tuple[Layout, bool]] = {}
+        self._history: History = defaultdict(list)
 
     def run(self, aliases: Aliases) -> Plan:
         plan = self._blocked_in_time(self._block(self.stager.top(aliases)))
@@ -295,60 +278,8 @@ class Search:
         return self._variations(site, Layout(SHORT_ROW, scatters=self.scatters(site)))
 
     def _variations(self, site: Site, layout: Layout) -> list[Plan]:
-        """The best draft. A block that a rival meets again, just as it was, keeps its layout."""
-        if won := self._won.get(key := (_inputs_of(site), layout)):
-            drafts = self.drafts(self.stager.graph(site, won[0]))
-            if found := [*itertools.islice(drafts, 1 if won[1] else None)]:
-                return found
-        variants: dict[Plan, Iterator[Plan]] = {}
-        best = self._best_layout(site, layout, variants)
-        self._won[key] = _layout_of(best), best in variants
-        return [best]
-
-    def _best_layout(
-        self, site: Site, layout: Layout, variants: dict[Plan, Iterator[Plan]]
-    ) -> Plan:
-        """Compare the first drafts of layouts. `variants` gets the others, yet to be made."""
-
-        def first(layout: Layout) -> list[Plan]:
-            drafts = self.drafts(self.stager.graph(site, layout))
-            variants.update(found := dict.fromkeys(itertools.islice(drafts, 1), drafts))
-            return [*found]
-
-        before = self.budget.spent
-        (plain,) = first(layout) or first(dataclasses.replace(layout, unroll=1))
-        best, planning = plain, self.budget.spent - before
-        if not self.target.gpu and effort.is_dwarfed(plain, self.model, self.stager.recovery):
-            return plain
-        if might_update_in_place(plain):
-            best = self.pick([plain, *first(dataclasses.replace(_layout_of(plain), in_place=True))])
-        # In a tile kernel's block extents are powers of two, so longer axes fill vectors.
-        if self.stager.in_a_block or layouts.is_bound_by_products(plain, self.model):
-            return self.pick([best, *variants[best]])
-        drafts = [start := best]
-        for other in layouts.alternatives(plain, _layout_of(start), self.target):
-            if self.budget.allows(planning * max(1, min(other.unroll, MOST_GROWTH) / 2)):
-                drafts += first(other)
-        best = self.pick(drafts)
-        for other in () if self.target.gpu else layouts.refinements(best, self.target):
-            # Planning must not take the time that the best draft needs for its code.
-            code = code_seconds(best.groups(), self.model)
-            if self.budget.allows(planning) and self.budget.has_room(planning + code):
-                best = self.pick([best, *first(other)])
-        best = self.pick([best, *variants[best]])
-        # Copies of strided sources may make up for much, where another layout needed none.
-        is_near = self.model.seconds(start) < MOST_MADE_UP * self.model.seconds(best)
-        if is_near and layouts.copies(start.block) and not _layout_of(best).copies:
-            best = self.pick([best, *variants[start]])
-        if self._is_fragmented(best) and self.budget.allows():
-            layout = dataclasses.replace(_layout_of(best), by_parts=True, in_place=True)
-            best = self.pick([best, *self.drafts(self.stager.graph(site, layout))])
-        return best
-
-    def _is_fragmented(self, draft: Plan) -> bool:
-        """Whether a large stage has more formulas than get code of their own."""
-        stages = (s for group in draft.groups() for s in group.stages if s.volume >= LARGE)
-        return any(self.model.work(stage).is_fragmented for stage in stages)
+        search = LayoutSearch(site, self.stager, self.model, self.budget, self.drafts, self.pick)
+        return [search.best(layout, self._history)]
 
     def scatters(self, site: Site) -> tuple[Sharing, ...]:
         is_alone = self.target.gpu or site.in_task or self.stager.in_a_block
@@ -505,7 +436,7 @@ class Search:
         Updates in place may suit a single trip, but would keep several from fusing. With `pulls`
         they become formulas, unless the carries' buffers depend on them.
         """
-        layout = _layout_of(single.body)
+        layout = layout_of(single.body)
         pulls = pulls and not layout.by_parts
         deep = self.time_block(
             loop, depth, dataclasses.replace(layout, in_place=False) if pulls else layout
@@ -532,7 +463,7 @@ class Search:
     def time_blocks(self, loop: Loop, single: TimeBlock) -> list[TimeBlock]:
         if not (depths := self._priced_depths(loop, single)):
             return [single]
-        pulls = _layout_of(single.body).in_place and depths.is_stencil
+        pulls = layout_of(single.body).in_place and depths.is_stencil
         plan = functools.partial(self.with_depth, loop, single, pulls=pulls)
         return depths.choose(plan, self.budget) or [single]
 
@@ -557,14 +488,6 @@ class Search:
             if loop := self._unblocked.pop(body, None):
                 loop.time_blocks = self.time_blocks(loop, loop.time_blocks[0])
         return plan
-
-
-def might_update_in_place(draft: Plan) -> bool:
-    """Whether a draft passes over a whole array to change a little, or copies one to update it."""
-    source = draft.block.source
-    if any(is_small_part(size, value.tile.size) for value, size in source.graph.pulled.items()):
-        return True
-    return bool(source.site.aliases) and any(map(draft.copies, draft.steps))
 
 
 def plan_block(function: Block, target: Target) -> Plan:

@@ -11,6 +11,8 @@ import numpy as np
 
 from stridewise.ir import BOOL, F32, F64, DType, NDArray, Op, OpKind, TileType, Type, Value, signed
 
+LIGHT = '"light"'  # marks a function for which `runtime/parts.py` runs few of LLVM's passes
+
 
 def element_type(dtype: DType) -> str:
     """16-bit floats are only ever moved, so they are held as their bits."""
@@ -86,6 +88,9 @@ class Function:
         # Constants and globals, whose names serve in any function.
         self.literals: set[Value] = set()
         self.numbers: dict[object, int] = {}  # a number for each thing that a comment refers to
+        # In a task: its thread's own memory, and the values that come from outside the task.
+        self.scratch: Value | None = None
+        self.outside: set[Value] = set()
         self.label = "entry"
         self._serials = itertools.count()
         self._allocations: list[str] = []
@@ -94,6 +99,12 @@ class Function:
     def fresh(self, prefix: str = "%v") -> str:
         is_global = prefix[0] in "@!"
         return f"{prefix}{next(self.module.serials if is_global else self._serials)}"
+
+    def take_literals(self, outer: Function, captured: list[Value]) -> list[Value]:
+        """Learn the names of the literals among another function's values, and return the rest."""
+        self.literals = outer.literals.intersection(captured)
+        self.names = {value: outer.names[value] for value in self.literals}
+        return [value for value in captured if value not in self.literals]
 
     def typed(self, value: Value) -> str:
         return f"{type_of(value.type)} {self.names[value]}"

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from stridewise import index as ix
 from stridewise.index import Box, Expr, Index
@@ -23,6 +23,7 @@ from stridewise.lower.cpu.contractions import ContractionEmitter
 from stridewise.lower.cpu.flushing import flush
 from stridewise.lower.cpu.forecasts import Forecaster, Hints
 from stridewise.lower.cpu.memory import Views, in_memory
+from stridewise.lower.cpu.outlining import outlining
 from stridewise.lower.cpu.rings import Ring
 from stridewise.lower.cpu.row import ROW, Row
 from stridewise.lower.cpu.row_loops import RowEmitter
@@ -30,6 +31,7 @@ from stridewise.lower.cpu.speculation import Assumptions
 from stridewise.lower.cpu.tiles import GroupTile
 from stridewise.lower.cpu.versions import row_versions
 from stridewise.lower.frame import Frame, View
+from stridewise.schedule.effort import repays_a_call
 from stridewise.schedule.jamming import jammed_nests, may_repeat_rows
 from stridewise.schedule.joining import in_registers, riders_by_host
 from stridewise.schedule.plan import Group, Nest
@@ -69,6 +71,7 @@ class GroupEmitter:
         self.unroll = dict(zip(group.nests, group.schedule.unroll, strict=False))
         self.method = scatter_method(group)
         self.interleave = group.schedule.interleave if may_interleave(group) else 1
+        self.marks: dict[str, Any] = {"is_light": True} if group.schedule.is_light else {}
         # The rest is for tile kernels; see `_in_a_block`.
         self.forecaster = forecaster
         self.hints: Hints = {}
@@ -89,7 +92,12 @@ class GroupEmitter:
             self._in_a_block(self.forecaster, allocate)
             return
         if frame.in_task:
-            with frame.loop(ix.ZERO, ix.const(count)) as number:
+            with (
+                outlining(
+                    b, self.target, repays_a_call(group.stages, 1, self.target), **self.marks
+                ),
+                frame.loop(ix.ZERO, ix.const(count)) as number,
+            ):
                 self._tile(number, allocate)
             return
         used = 0
@@ -101,8 +109,7 @@ class GroupEmitter:
             return b(ops.carve, task.arguments[1], offset=offset, dtype=dtype, size=size)
 
         grain = group.schedule.grain or count
-        marks = {"is_light": True} if group.schedule.is_light else {}
-        tasks = functools.partial(b.emit, ops.parallel, **marks)
+        tasks = functools.partial(b.emit, ops.parallel, **self.marks)
         if self.method is not Method.RUNS:
             with b.region([INDEX, Buffer(U8)]) as task:
                 self._tile(frame.bind(task.arguments[0], 0, count - 1), carve)
@@ -161,7 +168,17 @@ class GroupEmitter:
                 front = frame.fix(ix.maximum(ix.minimum(front, stop - group.stride), start))
             for nest in group.nests:
                 if not any(nest in riders for riders in self.riders.values()):
-                    self._at_front(nest, front - nest.lag, start - nest.lag, stop - nest.lag)
+                    with outlining(
+                        frame.builder, self.target, self._is_outlined(nest), **self.marks
+                    ):
+                        self._at_front(nest, front - nest.lag, start - nest.lag, stop - nest.lag)
+
+    def _is_outlined(self, nest: Nest) -> bool:
+        """Whether a nest is one of several, and has enough to do at each step of the front."""
+        group = self.group
+        steps = math.prod(group.counts[1:]) * -(-group.extents[0] // group.stride)
+        is_cut = len(group.nests) > 1 and not (self.forecaster or group.is_tiny)
+        return is_cut and repays_a_call(nest.stages, 1 / steps, self.target)
 
     def _at_front(self, nest: Nest, row: Expr, lowest: Expr, highest: Expr) -> None:
         """The nest's rows for one step of the front, which goes from `lowest` to `highest`."""

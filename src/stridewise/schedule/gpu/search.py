@@ -15,8 +15,9 @@ from stridewise.schedule.gpu.kernels import marches, variants
 from stridewise.schedule.gpu.mapping import with_points
 from stridewise.schedule.gpu.points import recomputes
 from stridewise.schedule.gpu.resident import residences
+from stridewise.schedule.layout_search import might_update_in_place
 from stridewise.schedule.plan import Group, Loop, Plan, TimeBlock
-from stridewise.schedule.search import Search, might_update_in_place
+from stridewise.schedule.search import Search
 from stridewise.stages.blocks import BlockGraph
 from stridewise.target import Events
 

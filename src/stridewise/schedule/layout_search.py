@@ -1,0 +1,135 @@
+"""Choosing one block's layout with few drafts, since each builds all the block's terms again.
+
+1. Make the first draft of the plain layout. Stop there if the block's own loops dwarf it.
+2. A rival plans a block again, often with nothing changed that matters to it. If the plain draft
+   and the earlier winner both cost what they did before, that winner stands.
+3. Compare the first drafts of the alternatives in `layouts.py`, and then of its refinements.
+4. Only for the best of those, also try its variants: values computed again, and sources copied.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from stridewise.analysis.regions import is_small_part
+from stridewise.limits import LARGE, MOST_GROWTH, MOST_MADE_UP, WORTHWHILE
+from stridewise.schedule import effort, layouts
+from stridewise.schedule.budget import Budget, code_seconds
+from stridewise.schedule.cost import CostModel
+from stridewise.schedule.plan import Plan
+from stridewise.stages.blocks import BlockGraph, Site, Stager
+from stridewise.stages.layout import Layout
+
+
+class Outcome(NamedTuple):
+    """How the search for one block's layout ended."""
+
+    plain_seconds: float
+    seconds: float
+    layout: Layout
+    is_first_draft: bool
+
+
+# The outcomes for each block so far.
+History: TypeAlias = defaultdict[Hashable, list[Outcome]]
+
+
+@dataclasses.dataclass
+class LayoutSearch:
+    """`drafts` gives a graph's first draft, and then its variants. `pick` chooses among drafts."""
+
+    site: Site
+    stager: Stager
+    model: CostModel
+    budget: Budget
+    drafts: Callable[[BlockGraph], Iterator[Plan]]
+    pick: Callable[[Sequence[Plan]], Plan]
+    # For each first draft, its variants, which are made only when they are asked for.
+    _variants: dict[Plan, Iterator[Plan]] = dataclasses.field(default_factory=dict)
+
+    def best(self, layout: Layout, history: History) -> Plan:
+        before, model = self.budget.spent, self.model
+        (plain,) = self._first(layout) or self._first(dataclasses.replace(layout, unroll=1))
+        planning = self.budget.spent - before
+        if not model.target.gpu and effort.is_dwarfed(plain, model, self.stager.recovery):
+            return plain
+        outcomes = history[self.site.block, layout]
+        for earlier in outcomes:
+            if again := self._repeated(earlier, plain):
+                return again
+        best = self._explored(plain, planning)
+        prices = model.seconds(plain), model.seconds(best)
+        outcomes.append(Outcome(*prices, layout_of(best), best in self._variants))
+        return best
+
+    def _first(self, layout: Layout) -> list[Plan]:
+        """A layout's first draft, unless that would be too much code."""
+        drafts = self.drafts(self.stager.graph(self.site, layout))
+        self._variants |= (found := dict.fromkeys(itertools.islice(drafts, 1), drafts))
+        return [*found]
+
+    def _with_variants(self, best: Plan, first: Plan) -> Plan:
+        return self.pick([best, *self._variants[first]])
+
+    def _repeated(self, earlier: Outcome, plain: Plan) -> Plan | None:
+        def costs(draft: Plan, seconds: float) -> bool:
+            return math.isclose(self.model.seconds(draft), seconds, rel_tol=(1 - WORTHWHILE) / 2)
+
+        if not costs(plain, earlier.plain_seconds):
+            return None
+        for best in [plain] if earlier.layout == layout_of(plain) else self._first(earlier.layout):
+            best = best if earlier.is_first_draft else self._with_variants(best, best)
+            return best if costs(best, earlier.seconds) else None
+        return None
+
+    def _explored(self, plain: Plan, planning: float) -> Plan:
+        """The best of all drafts. `planning` is the seconds that the plain one took to make."""
+        start, model, budget, target = plain, self.model, self.budget, self.stager.target
+        if might_update_in_place(plain):
+            start = self.pick([plain, *self._first(layout_of(plain, in_place=True))])
+        # In a tile kernel's block extents are powers of two, so longer axes fill vectors.
+        if self.stager.in_a_block or layouts.is_bound_by_products(plain, model):
+            return self._with_variants(start, start)
+        drafts = [start]
+        for other in layouts.alternatives(plain, layout_of(start), target):
+            if budget.allows(planning * max(1, min(other.unroll, MOST_GROWTH) / 2)):
+                drafts += self._first(other)
+        best = self.pick(drafts)
+        for other in () if target.gpu else layouts.refinements(best, target):
+            # Planning must not take the time that the best draft needs for its code.
+            code = code_seconds(best.groups(), model)
+            if budget.allows(planning) and budget.has_room(planning + code):
+                best = self.pick([best, *self._first(other)])
+        best = self._with_variants(best, best)
+        # Copies of strided sources may make up for much, where another layout needed none.
+        is_near = model.seconds(start) < MOST_MADE_UP * model.seconds(best)
+        if is_near and layouts.copies(start.block) and not layout_of(best).copies:
+            best = self._with_variants(best, start)
+        if self._is_fragmented(best) and budget.allows():
+            for first in self._first(layout_of(best, by_parts=True, in_place=True)):
+                if model.seconds(first) < MOST_MADE_UP * model.seconds(best):
+                    first = self._with_variants(first, first)
+                best = self.pick([best, first])
+        return best
+
+    def _is_fragmented(self, draft: Plan) -> bool:
+        """Whether a large stage has more formulas than get code of their own."""
+        stages = (s for group in draft.groups() for s in group.stages if s.volume >= LARGE)
+        return any(self.model.work(stage).is_fragmented for stage in stages)
+
+
+def layout_of(plan: Plan, **changes: Any) -> Layout:
+    return dataclasses.replace(plan.block.source.graph.layout, **changes)
+
+
+def might_update_in_place(draft: Plan) -> bool:
+    """Whether a draft passes over a whole array to change a little, or copies one to update it."""
+    source = draft.block.source
+    if any(is_small_part(size, value.tile.size) for value, size in source.graph.pulled.items()):
+        return True
+    return bool(source.site.aliases) and any(map(draft.copies, draft.steps))
