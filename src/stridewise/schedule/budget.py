@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from stridewise.ir import Block
-from stridewise.limits import OVERRUN
+from stridewise.limits import OVERRUN, WORTHWHILE
 from stridewise.schedule.cost import CostModel, Estimator
 from stridewise.schedule.plan import Group, Plan
 from stridewise.stages import terms
@@ -56,14 +56,14 @@ class Budget:
     def spend_on_code(self, function: Plan, model: CostModel) -> None:
         """Charge for a plan's code. While it is over budget, drop one group's specialized version.
 
-        The group that loses least time goes first. If the expected calls would repay a version's
-        compilation, it is dropped only to prevent an overrun.
+        The group that loses least time goes first. The version of a hot group, or one that the
+        expected calls would repay, is dropped only to prevent an overrun.
         """
         self._sunk = max(0.0, self.spent - self.allowed / 2)
         self.spent += code_seconds(function.groups(), model)
         if self.spent <= self.allowed or model.target.gpu:
             return
-        savings = []
+        savings, hot = [], (1 - WORTHWHILE) * model.seconds(function)
         for times, plan in model.frequencies(function):
             around = model.surroundings_of(plan)
             for group in (step for step in plan.steps if isinstance(step, Group)):
@@ -73,11 +73,12 @@ class Budget:
                     for load in (fast, plain)
                 )
                 if (saved := model.code(group) - model.code(group, specialize=False)) > 0:
-                    savings.append((times * (after - before) / saved, group))
+                    gain = times * (after - before) / saved
+                    is_repaid = model.target.calls * gain > self.rates.operation
+                    savings.append((is_repaid or times * before > hot, gain, group))
         self.spent -= code_seconds(function.groups(), model)
-        for gain, group in sorted(savings, key=lambda pair: pair[0]):
-            is_repaid = model.target.calls * gain > self.rates.operation
-            most = OVERRUN * self.allowed + self._sunk if is_repaid else self.allowed
+        for is_wanted, _, group in sorted(savings, key=lambda each: each[:2]):
+            most = OVERRUN * self.allowed + self._sunk if is_wanted else self.allowed
             if self.spent + code_seconds(function.groups(), model) <= most:
                 break
             group.schedule = dataclasses.replace(group.schedule, specialize=False)

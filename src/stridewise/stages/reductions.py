@@ -4,7 +4,8 @@
    used many times then starts with a contraction; see `contractions.py`.
 2. Take the reduced axis that is fastest in memory, or the last one if the order matters.
 3. Shorten that axis by one level of the tree, and go back to step 2 until none is left:
-   - A short axis is written out. A product of matrices then gets multiply-adds, as in XLA.
+   - A short or stacked axis is written out. A product of matrices then gets multiply-adds, as in
+     XLA.
    - If the axis runs along memory, the lanes share each block of it, and are combined at the end.
    - If only a few elements lie between its places, they are merged into longer rows.
    - Otherwise each lane has its own total, over a block of rows.
@@ -23,7 +24,14 @@ from stridewise.analysis.combiners import commutative_kind
 from stridewise.analysis.commutativity import commuting_argmax, may_reorder
 from stridewise.index import Expr, Shape
 from stridewise.ir import F32, F64, FLOATS, INTEGERS, Block, Op, ops, replaced
-from stridewise.limits import LONGEST_UNROLLED, MOST_PARTIALS, MOST_UNROLLED, SHORT_ROW
+from stridewise.limits import (
+    LONGEST_UNROLLED,
+    MOST_CASES,
+    MOST_FREE_OPS,
+    MOST_PARTIALS,
+    MOST_UNROLLED,
+    SHORT_ROW,
+)
 from stridewise.stages import terms
 from stridewise.stages.contractions import contract, wanted_last
 from stridewise.stages.graph import Graph
@@ -120,7 +128,8 @@ def reduce(
             if axis in order
             else math.inf
         )
-        if extent <= longest and unrolled * extent <= MOST_UNROLLED:
+        is_short = extent <= longest or (longest > 1 and _is_stacked(elements, axis, extent))
+        if is_short and unrolled * extent <= MOST_UNROLLED:
             unrolled *= extent
             elements, shape = _unrolled(graph, combiner, elements, shape, axis, fuses=fuses)
         elif commuting and faster <= SHORT_ROW:
@@ -132,6 +141,25 @@ def reduce(
         else:
             elements, shape = _in_blocks(graph, combiner, elements, shape, axis, along_row=False)
     return elements
+
+
+def _is_stacked(elements: Sequence[Term], axis: int, extent: int) -> bool:
+    """Whether most places along an axis have their own formula, as in `stack(neighbours).max(0)`.
+
+    A loop would choose among all of those at each step, so writing it out adds no code.
+    """
+    pending, exprs = [*elements] if extent <= MOST_CASES else [], list[Expr]()
+    name = ix.axis_name(axis)
+    for _ in range(MOST_FREE_OPS):  # The stack may lie behind a few elementwise ops.
+        parts = [x for x in terms.walk(*pending) if name in x.names]
+        exprs += (x for part in parts for x in part.exprs if name in x.names and not x.is_affine)
+        pending = [terms.at(x.detail.body, x.exprs) for x in parts if _is_pointwise(x.detail)]
+    cuts = ix.cut_points([x for x in exprs if not terms.is_data(x)], name, range(extent))
+    return 3 * len(cuts) >= 2 * (extent - 1)
+
+
+def _is_pointwise(source: object) -> bool:
+    return isinstance(source, Func) and not isinstance(source.body, Reduction)
 
 
 def _unrolled(
