@@ -192,6 +192,7 @@ class Target:
     converts_f16: bool = False  # to and from f32, in one instruction
     has_fma: bool = False  # whether a multiply-add is one instruction, and so rounds only once
     permuted_bytes: int = 0  # of the widest vector that can be permuted by run-time indices
+    has_extremes: bool = False  # whether a minimum that passes NaNs on is one instruction
     scales_floats: bool = False  # whether x * 2^n is one instruction on a vector of 64 bytes
     threads: int = 1
     gpu: bool = False  # then a group is a kernel, in which each thread has a point of its domain

@@ -10,7 +10,7 @@ import mmap
 import time
 from collections.abc import Sequence
 
-from stridewise.backend.llvm import control, x86
+from stridewise.backend.llvm import control, extremes, x86
 from stridewise.backend.llvm.control import emit_block
 from stridewise.backend.llvm.memory import address_of, global_data
 from stridewise.backend.llvm.writer import LIGHT, Emission, Function, Module, type_of
@@ -30,7 +30,7 @@ LARGE_RESULT = 1 << 20  # bytes from which a result is worth huge pages; see `ru
 
 
 def to_llvm(nests: Nests, target: Target) -> str:
-    module = Module(EMISSIONS)
+    module = Module(EMISSIONS if target.has_extremes else EMISSIONS | extremes.EMISSIONS)
     f = Function(module)
     *buffers, arena = nests.function.arguments
     f.names[arena] = "%arena"

@@ -194,6 +194,7 @@ def host_target() -> Target:
         converts_f16=machine.host().converts_f16,
         has_fma=machine.host().has_fma,
         permuted_bytes=machine.host().permuted_bytes,
+        has_extremes=machine.host().is_arm,
         scales_floats=machine.host().scales_floats,
         threads=machine.cores(),
         cache=sizes.get(2, default.cache),

@@ -42,9 +42,13 @@ class Processor:
     def scales_floats(self) -> bool:
         return "+avx512f" in self.features.split(",")
 
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
     def _has(self, feature: str) -> bool:
         """Whether the processor can do what an x86 feature names, and every 64-bit Arm can."""
-        return feature in self.features.split(",") or self.triple.startswith(("aarch64", "arm64"))
+        return feature in self.features.split(",") or self.is_arm
 
 
 @functools.cache

@@ -1,0 +1,41 @@
+"""The minimum and maximum of vectors of floats, where no one instruction gives them.
+
+x86 has only `a if a < b else b`, which gives `b` for a NaN and for two zeros. LLVM mends that with
+two tests and three blends, each waiting for the last. It is quicker to take the instruction both
+ways round. The two results differ only in those cases, in which they are the two operands:
+
+1. Their bitwise or is a NaN if either is one.
+2. Of two zeros, the minimum has the or of their signs, and the maximum has the and.
+"""
+
+from __future__ import annotations
+
+from stridewise.backend.llvm import arithmetic
+from stridewise.backend.llvm.writer import Emission, Function, type_of, uniform
+from stridewise.ir import FLOATS, Op, OpKind, TileType, constant_of, limits, ops, signed
+
+
+def _extreme(f: Function, op: Op) -> str | list[str] | None:
+    tile, is_least = op.result.tile, op.kind is ops.minimum
+    # LLVM has short code of its own for a constant operand.
+    if not (tile.shape and tile.dtype in FLOATS) or any(
+        constant_of(x) is not None for x in op.operands
+    ):
+        return arithmetic.EMISSIONS[op.kind](f, op)
+    bits = TileType(tile.shape, signed(tile.dtype))
+    floats, integers, picks = type_of(tile), type_of(bits), []
+    for a, b in op.operands, op.operands[::-1]:
+        test = f.let(f"fcmp {'olt' if is_least else 'ogt'} {f.typed(a)}, {f.names[b]}")
+        pick = f.let(f"select <{tile.size} x i1> {test}, {f.typed(a)}, {f.typed(b)}")
+        picks.append(f.let(f"bitcast {floats} {pick} to {integers}"))
+    result = f.let(f"or {integers} {', '.join(picks)}")
+    if not is_least:
+        differences = f.let(f"xor {integers} {', '.join(picks)}")
+        sign = f.let(f"and {integers} {differences}, {uniform(limits(bits.dtype)[0], bits)}")
+        result = f.let(f"xor {integers} {result}, {sign}")
+    # The fence keeps LLVM from folding a later select into these bits; see `arithmetic.py`.
+    result = f.let(f"bitcast {integers} {result} to {floats}")
+    return f.call(floats, "llvm.arithmetic.fence", f"{floats} {result}")
+
+
+EMISSIONS: dict[OpKind, Emission] = dict.fromkeys((ops.minimum, ops.maximum), _extreme)
