@@ -194,3 +194,17 @@ def test_a_rewrite_that_adds_passes_needs_a_part_small_enough_to_pay(kind, littl
 
     assert added(little) > 0
     assert added(much) == 0
+
+
+def test_a_stencil_of_a_moving_window_starts_with_the_rows_that_it_trails():
+    """Both nests have bounds, and the second lags the first."""
+
+    def fn(x, k):
+        y = jnp.exp(jnp.sin(x))
+        z = jnp.tanh(y[2:] + y[1:-1] + y[:-2])
+        part = z[:, k % 40]
+        return part * part[::-1]
+
+    plan = planned(fn, noise(30, 40, 50), np.int32(3), target=SERVER)
+    bounded = [x for x in plan.groups() if all(stage.bounds for stage in x.stages)]
+    assert any(len({nest.lag for nest in group.nests}) > 1 for group in bounded)

@@ -75,7 +75,7 @@ class GroupTile:
         if not all(any(stage.bounds for stage in nest.stages) for nest in self.group.nests):
             return start, stop
         firsts, ends = zip(
-            *((x + nest.lag for x in self.range_of(nest, 0)) for nest in self.group.nests),
+            *([x + nest.lag for x in self.range_of(nest, 0)] for nest in self.group.nests),
             strict=True,
         )
         first, end = functools.reduce(ix.minimum, firsts), functools.reduce(ix.maximum, ends)
