@@ -8,7 +8,7 @@ import contextlib
 import contextvars
 import random
 
-RATES = 0.02, 0.05, 0.1, 0.3  # the shares of choices that one mutation may draw afresh
+RATES = 0.02, 0.05, 0.05, 0.15  # the shares of choices that one mutation may draw afresh
 
 _mutations = contextvars.ContextVar("mutations", default=())
 

@@ -7,7 +7,7 @@ from fuzz.routes import route_of
 from fuzz.worker import Case
 
 GOAL = 100  # firings of each rule and pass
-STEERED = 0.7  # the share of programs that are variants of one that reached a rare rule
+STEERED = 0.8  # the share of programs that are variants of one that reached a rare rule
 QUICKEST = 0.05  # seconds. A program that takes less is not preferred for that
 
 
@@ -16,9 +16,11 @@ class Coverage:
         self.firings, self.checked = Counter(), Counter()
         self.programs = defaultdict(list)  # for each rule or pass: each case, and its seconds
         self.seconds = Counter()  # by route
+        self._explored = Counter()  # the same, for programs that are not variants
 
     def add(self, case, verdict):
         self.seconds[case.route] += verdict.seconds
+        self._explored[case.route] += 0 if case.mutations else verdict.seconds
         for name, (fired, checked) in verdict.firings.items():
             self.firings[name] += fired
             self.checked[name] += checked
@@ -33,17 +35,20 @@ class Coverage:
         rng = random.Random(f"steering {seed}")
         reached = [name for name, cases in self.programs.items() if cases]
         if not reached or any(x not in self.seconds for x in routes) or rng.random() > STEERED:
-            neglected = min(routes, key=lambda x: self.seconds[x])
+            neglected = min(routes, key=lambda x: self._explored[x])
             is_first = neglected not in self.seconds
             return Case(neglected if is_first or seed % 2 else route_of(seed, routes), seed)
         (name,) = rng.choices(reached, [*map(self._need, reached)])
         cases, seconds = zip(*self.programs[name], strict=True)
-        (parent,) = rng.choices(cases, [max(x, QUICKEST) ** -2 for x in seconds])
-        return parent._replace(mutations=(*parent.mutations, seed))
+        (parent,) = rng.choices(cases, [max(x, QUICKEST) ** -3 for x in seconds])
+        # The passes alone are the quickest way to any rule that they hold.
+        quicker = f"{parent.route.partition('/')[0]}/passes"
+        route = quicker if quicker in routes and rng.random() < 0.15 else parent.route
+        return parent._replace(route=route, mutations=(*parent.mutations, seed))
 
     def _need(self, name):
         """Many firings in one program show less than as many programs do."""
-        return (len(self.programs[name]) + 20) ** -3 * (20 if self.firings[name] < GOAL else 1)
+        return (len(self.programs[name]) + 20) ** -3 * (1000 if self.firings[name] < GOAL else 1)
 
     def lines(self):
         yield f"{'rule or pass':50} {'programs':>8} {'firings':>8} {'checked':>8}"
