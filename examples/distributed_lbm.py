@@ -1,4 +1,4 @@
-"""A D2Q9 lid-driven cavity, cut into strips that exchange their edge rows each step.
+"""A D2Q9 lid-driven cavity on many processes. Only its input says that it is sharded.
 
     python examples/distributed_lbm.py --processes 4   # on this machine, over the loopback address
     python examples/distributed_lbm.py                 # as one process of a cluster
@@ -30,11 +30,9 @@ W = np.array([(4 / 9, 1 / 9, 1 / 36)[c @ c] for c in C], np.float32)[:, None, No
 LID, OMEGA = 0.1, 1.2
 
 
-def step(f, first_row, size):
-    """`f` is a strip with one row of each neighbour. The result is the strip alone."""
-    f = jnp.stack([jnp.roll(f[q], C[q], (0, 1)) for q in range(9)])[:, 1:-1]
-    y, x = jnp.indices(f.shape[1:], sparse=True)
-    y = y + first_row
+def step(_, f):
+    f = jnp.stack([jnp.roll(f[q], C[q], (0, 1)) for q in range(9)])
+    (y, x), size = jnp.indices(f.shape[1:], sparse=True), f.shape[1]
     density = f.sum(0)
     u = jnp.tensordot(C.T.astype(np.float32), f, 1) / density
     cu = jnp.tensordot(C.astype(np.float32), u, 1)
@@ -44,24 +42,8 @@ def step(f, first_row, size):
     return jnp.where(wall, f[::-1] + pushed, f + OMEGA * (equilibrium - f))
 
 
-def advance_strip(f, steps, size):
-    count, first_row = lax.axis_size("y"), lax.axis_index("y") * f.shape[1]
-
-    def from_neighbour(row, side):
-        return lax.ppermute(row, "y", [(k, (k - side) % count) for k in range(count)])
-
-    def exchange_and_step(_, f):
-        rows = from_neighbour(f[:, -1:], -1), f, from_neighbour(f[:, :1], 1)
-        return step(jnp.concatenate(rows, 1), first_row, size)
-
-    return lax.fori_loop(0, steps, exchange_and_step, f)
-
-
-def advance_whole(f, steps, size):
-    def wrap_and_step(_, f):
-        return step(jnp.pad(f, ((0, 0), (1, 1), (0, 0)), "wrap"), 0, size)
-
-    return lax.fori_loop(0, steps, wrap_and_step, f)
+def advance(f, steps):
+    return lax.fori_loop(0, steps, step, f)
 
 
 def simulate(size, steps, check):
@@ -78,20 +60,18 @@ def simulate(size, steps, check):
     f = jax.make_array_from_callback(
         at_rest.shape, NamedSharding(mesh, strips), at_rest.__getitem__
     )
-    spread = jax.shard_map(
-        lambda f: advance_strip(f, steps, size), mesh=mesh, in_specs=strips, out_specs=strips
-    )
-    advance = sw.jit(spread).lower(f).compile()
+    compiled = sw.jit(advance, static_argnums=1).lower(f, steps).compile()
+    multihost_utils.sync_global_devices("compiled")
     start = time.perf_counter()
-    f = advance(f).block_until_ready()
+    f = compiled(f).block_until_ready()
     rate = size * size * steps / (time.perf_counter() - start) / 1e6
     whole = multihost_utils.process_allgather(f, tiled=True) if check else None
     if jax.process_index() == 0:
         print("processes:", jax.process_count())
-        print("kernels of ours:", advance.as_text().count('custom_call_target="stridewise"'))
+        print("kernels of ours:", compiled.as_text().count('custom_call_target="stridewise"'))
         print(f"million lattice updates per second: {rate:.1f}")
         if check:
-            alone = jax.jit(advance_whole, static_argnums=(1, 2))(at_rest, steps, size)
+            alone = jax.jit(advance, static_argnums=1)(at_rest, steps)
             print(f"largest difference from one process: {np.abs(whole - alone).max():.2g}")
 
 

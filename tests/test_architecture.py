@@ -8,10 +8,12 @@ from pathlib import Path
 import stridewise
 from stridewise.backend import cpu, cuda
 from stridewise.ir import KINDS, ops
+from stridewise.ir.ops import collectives
 from stridewise.lower.gpu.tiles import pipelining
 from stridewise.stages.effects import DEFINITIONS
 from stridewise.transform.floats.elementary import ELEMENTARY
 from stridewise.transform.legalize import EXPAND
+from stridewise.transform.sharding.dataflow import sliced
 from stridewise.transform.tiles.accesses import BY_ELEMENT, status_address
 
 PACKAGE = Path(stridewise.__file__).parent
@@ -77,6 +79,12 @@ def test_some_back_end_has_code_for_each_op_that_reaches_one():
     becomes_loops = {ops.iota, ops.scatter, ops.reduce, ops.reduce_window, ops.dot, ops.opaque}
     becomes_loops |= {*EXPAND.by_kind, ops.complex_, ops.reduce_runs, ops.first_rows}
     becomes_loops |= {ops.radix_sort, ops.matrix_routine}
+    becomes_loops |= {
+        collectives.shard_number,
+        collectives.exchange,
+        collectives.all_gather,
+        sliced,
+    }
     becomes_loops |= {kind for kind in KINDS.values() if kind.sources}
     becomes_loops |= {*DEFINITIONS, *BY_ELEMENT.by_kind, ops.partition_view, ops.index_tuple}
     becomes_loops |= {

@@ -204,6 +204,17 @@ TASKS_A_THREAD = 32
 COPY_GRAIN = 4  # A thread takes this many pieces of a large copy at once.
 RUN_UNIT = 1024  # A long part of a scatter is a multiple of this, so that tiles can divide it.
 
+# Shards ------------------------------------------------------------------------------------------
+
+# The seconds of one collective. Threads of one process take less, and a slow network takes more.
+MESSAGE = 1e-4
+# Shards with different code each get a copy of a segment. Walls on a 2-D mesh need nine, and a
+# source or a probe needs one more.
+MOST_VARIANTS = 12
+LONGEST_ROUND = 128  # Deep halos serve at most this many trips, by when a message costs little.
+MOST_VISITS = 100_000  # The search for their depth goes through at most this many ops of shards.
+MOST_DIVISIONS = 8  # A sharded function is divided at most this often, around ops that fail.
+
 # Margins of the cost model -----------------------------------------------------------------------
 
 # The model cannot tell closer times apart. A candidate with more code must take less than this

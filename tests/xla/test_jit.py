@@ -318,13 +318,11 @@ def test_inside_shard_map():
     assert kernel_calls(inner, x) == 2
 
 
-def test_automatic_sharding_stays_with_xla():
+def test_automatic_sharding():
     sharding = NamedSharding(Mesh(np.array(jax.devices()), ("x",)), P("x"))
     x = jax.device_put(X, sharding)
-    assert kernel_calls(sw.jit(smooth), x) == 0
+    assert kernel_calls(sw.jit(smooth, fallback=False), x) == 1
     assert_close(sw.jit(smooth, out_shardings=sharding)(x), smooth(X))
-    with pytest.raises(sw.Error, match="shard_map"):
-        sw.jit(smooth, fallback=False)(x)
 
 
 def test_what_is_not_a_function_is_refused():

@@ -31,6 +31,7 @@ from fuzz.orders import random_orders
 from fuzz.powers import random_powers
 from fuzz.primitives import random_primitive
 from fuzz.regions import random_regions
+from fuzz.shards import on_shards
 from fuzz.sorts import random_sorts
 from fuzz.spectra import random_spectra
 from fuzz.tables import random_tables
@@ -99,10 +100,13 @@ ROUTES = {
     "orders/cpu": Route(15, random_orders, paths.on_guarded_cpu),
     "orders/threads": Route(2, random_orders, paths.on_real_threads),
     "sorts/cpu": Route(3, random_sorts, paths.on_guarded_cpu),
+    "sorts/passes": Route(1, random_sorts, paths.through_passes),
     "sorts/jit": Route(3, functools.partial(random_sorts, longest=100_000), paths.under_jit),
     "matrices/cpu": Route(4, random_matrices, paths.on_guarded_cpu),
+    "matrices/passes": Route(1, random_matrices, paths.through_passes),
     "matrices/jit": Route(2, random_matrices, paths.under_jit),
     "spectra/cpu": Route(6, random_spectra, paths.on_guarded_cpu),
+    "spectra/passes": Route(1, random_spectra, paths.through_passes),
     "spectra/jit": Route(2, functools.partial(random_spectra, elements=60_000), paths.under_jit),
     "lists/passes": Route(15, random_lists, paths.through_passes),
     "lists/cpu": Route(15, random_lists, paths.on_guarded_cpu),
@@ -118,8 +122,13 @@ ROUTES = {
     "masks/liberties": Route(10, random_masks, paths.through_liberties),
     "tables/cpu": Route(4, random_tables, paths.on_guarded_cpu),
     "dots/cpu": Route(10, random_contractions, paths.on_guarded_cpu),
+    "dots/passes": Route(2, random_contractions, paths.through_passes),
     "dots/jit": Route(2, random_contractions, paths.under_jit),
     "sums/float64": Route(6, random_sums, paths.against_float64),
+    "arrays/shards": Route(3, random_program, on_shards),
+    "stencils/shards": Route(3, functools.partial(random_stencil, elements=6000), on_shards),
+    "grids/shards": Route(3, random_time_loop, on_shards),
+    "composites/shards": Route(1, random_composites, on_shards),
     "mixed/jit": Route(4, functools.partial(random_program, mixed=True), paths.under_jit),
     "large/jit": Route(1, functools.partial(random_program, elements=4 << 20), paths.as_shipped),
     "calls/ways": Route(5, calls.random_calls, calls.by_any_way_in),

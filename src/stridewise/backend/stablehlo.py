@@ -52,11 +52,63 @@ def _comparison(direction: str) -> Callable[[Op], Spelling]:
     )
 
 
+def _record(name: str, **fields: Any) -> str:
+    listed = (f"{key} = {[*x] if isinstance(x, tuple) else x}" for key, x in fields.items())
+    return f"#stablehlo.{name}<{', '.join(listed)}>"
+
+
+def _reduce_window(op: Op) -> Spelling:
+    names = {"window_dimensions": "sizes", "window_strides": "steps"}
+    name, attributes = _with_arrays("reduce_window", window_dilations="dilations", **names)(op)
+    padding = Literal(np.array([op["lows"], op["highs"]], np.int64).T.copy())
+    gaps = _array([gap + 1 for gap in op["gaps"]])
+    return name, {**attributes, "padding": _dense(padding), "base_dilations": gaps}
+
+
+def _dot(op: Op) -> Spelling:
+    numbers = _record(
+        "dot",
+        lhs_batching_dimensions=op["batch"][0],
+        rhs_batching_dimensions=op["batch"][1],
+        lhs_contracting_dimensions=op["contracted"][0],
+        rhs_contracting_dimensions=op["contracted"][1],
+    )
+    return "dot_general", {"dot_dimension_numbers": numbers}
+
+
+def _gather(op: Op) -> Spelling:
+    numbers = _record(
+        "gather",
+        offset_dims=op["window_axes"],
+        collapsed_slice_dims=op["dropped_axes"],
+        operand_batching_dims=op["batch_axes"],
+        start_indices_batching_dims=op["index_batch_axes"],
+        start_index_map=op["start_axes"],
+        index_vector_dim=op["vector_axis"],
+    )
+    return "gather", {"dimension_numbers": numbers, "slice_sizes": _array(op["sizes"])}
+
+
+def _scatter(op: Op) -> Spelling:
+    numbers = _record(
+        "scatter",
+        update_window_dims=op["window_axes"],
+        inserted_window_dims=op["dropped_axes"],
+        input_batching_dims=op["batch_axes"],
+        scatter_indices_batching_dims=op["index_batch_axes"],
+        scatter_dims_to_operand_dims=op["start_axes"],
+        index_vector_dim=op["vector_axis"],
+    )
+    promises = {"unique_indices": op["unique"], "indices_are_sorted": "sorted" in op.attributes}
+    flags = {name: str(bool(holds)).lower() for name, holds in promises.items()}
+    return "scatter", {"scatter_dimension_numbers": numbers, **flags}
+
+
 SPELLINGS: dict[OpKind, Callable[[Op], Spelling]] = {
     **{
         kind: _with_arrays(kind.name)
         for kind in KINDS.values()
-        if kind.elementwise and kind not in ops.CONTRACTIONS
+        if kind.elementwise and kind not in (*ops.CONTRACTIONS, ops.lgamma, ops.digamma)
     },
     ops.equal: _comparison("EQ"),
     ops.not_equal: _comparison("NE"),
@@ -82,34 +134,81 @@ SPELLINGS: dict[OpKind, Callable[[Op], Spelling]] = {
     ops.while_: _with_arrays("while"),
     ops.case: _with_arrays("case"),
     ops.reduce: _with_arrays("reduce", dimensions="axes"),
+    ops.reduce_window: _reduce_window,
+    ops.dot: _dot,
+    ops.gather: _gather,
+    ops.scatter: _scatter,
 }
 
 
-def write(block: Block, handles: dict[Value, Any], special: Special | None = None) -> list[Any]:
-    """Emit a block's ops at the current insertion point. `handles` gains their results."""
+def can_write(kind: OpKind) -> bool:
+    return kind in SPELLINGS or kind is ops.convolution
+
+
+def write(
+    block: Block,
+    handles: dict[Value, Any],
+    special: Special | None = None,
+    *,
+    in_their_places: bool = False,
+) -> list[Any]:
+    """Emit a block's ops at the current insertion point. `handles` gains their results.
+
+    With `in_their_places` each op gets the location of its origin, which must still exist.
+    """
     for op in block.ops:
         if special and op.kind in special:
-            made = special[op.kind](op, [handles[x] for x in op.operands], _types(op.results))
+            made = special[op.kind](op, [handles[x] for x in op.operands], types_of(op.results))
             handles.update(zip(op.results, made, strict=True))
             continue
         if op.kind is ops.constant and op.result.dtype.kind == "c":
             handles[op.result] = _complex_constant(op)
             continue
+        if op.kind is ops.convolution:
+            handles[op.result] = _convolution(op, [handles[x] for x in op.operands])
+            continue
         name, attributes = SPELLINGS[op.kind](op)
         new = ir.Operation.create(
             f"stablehlo.{name}",
-            results=_types(op.results),
+            results=types_of(op.results),
             operands=[handles[operand] for operand in op.operands],
             attributes={key: ir.Attribute.parse(text) for key, text in attributes.items()},
             regions=len(op.regions),
+            loc=op.origin.outermost.location if in_their_places and op.origin else None,
         )
         for ours, theirs in zip(op.regions, new.regions, strict=True):
-            entry = theirs.blocks.append(*_types(ours.arguments))
+            entry = theirs.blocks.append(*types_of(ours.arguments))
             handles.update(zip(ours.arguments, entry.arguments, strict=True))
             with ir.InsertionPoint(entry):
-                ir.Operation.create("stablehlo.return", operands=write(ours, handles, special))
+                results = write(ours, handles, special, in_their_places=in_their_places)
+                ir.Operation.create("stablehlo.return", operands=results)
         handles.update(zip(op.results, new.results, strict=True))
     return [handles[result] for result in block.results]
+
+
+def _convolution(op: Op, operands: Sequence[Any]) -> Any:
+    """StableHLO has no axis for groups, so they merge with the channels."""
+    b, (batch, groups, outputs, *space) = Builder(x.type for x in op.operands), op.result.shape
+    data, taps = b.block.arguments
+    handles, inputs = dict(zip((data, taps), operands, strict=True)), taps.shape[1]
+    data = b.reshape(data, (batch, groups * inputs, *data.shape[3:]))
+    taps = b.transpose(taps, (1, 0, *range(2, len(taps.shape))))
+    taps = b.reshape(taps, (inputs, groups * outputs, *taps.shape[3:]))
+    axes = "".join(f", {axis}" for axis in range(len(space)))
+    attributes = {
+        "dimension_numbers": f"#stablehlo.conv<[b, f{axes}]x[i, o{axes}]->[b, f{axes}]>",
+        "window_strides": _array(op["steps"]),
+        "rhs_dilation": _array(op["dilations"]),
+        "feature_group_count": f"{groups} : i64",
+        "batch_group_count": "1 : i64",
+    }
+    merged = ir.Operation.create(
+        "stablehlo.convolution",
+        types_of([Value(TileType((batch, groups * outputs, *space), op.result.dtype))]),
+        write(b.finish([data, taps]), handles),
+        {key: ir.Attribute.parse(text) for key, text in attributes.items()},
+    )
+    return ir.Operation.create("stablehlo.reshape", types_of(op.results), [merged.result]).result
 
 
 def _complex_constant(op: Op) -> Any:
@@ -117,10 +216,10 @@ def _complex_constant(op: Op) -> Any:
     b, array = Builder(), op["value"].array
     parts = [b(ops.constant, value=Literal(np.array(part))) for part in (array.real, array.imag)]
     operands = write(b.finish(parts), {})
-    return ir.Operation.create("stablehlo.complex", _types(op.results), operands).result
+    return ir.Operation.create("stablehlo.complex", types_of(op.results), operands).result
 
 
-def _types(values: Iterable[Value]) -> list[Any]:
+def types_of(values: Iterable[Value]) -> list[Any]:
     return [ir.Type.parse(_tensor(value.tile)) for value in values]
 
 

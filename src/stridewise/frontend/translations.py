@@ -426,6 +426,7 @@ direct(
         "gaps": s.integers("interior_padding"),
     },
 )
+direct("sdy.sharding_constraint", ops.reshape, lambda s: {"shape": s.types[0].shape})
 translates("if")(lambda b, s: b.emit(ops.case, *s.operands, regions=s.regions[::-1]))
 translates("optimization_barrier")(lambda b, s: [_behind_barrier(b, x) for x in s.operands])
 for _kind in KINDS.values():

@@ -82,10 +82,11 @@ def explain_module(
     callees = frontend.functions(module)
     public = [function for function in callees.values() if frontend.is_public(function)]
     chosen = [frontend.function_named(module, name, file)] if name or not public else public
-    result = Explanation([], [], [], [], [])
+    result, marks = Explanation([], [], [], [], []), module.operation.attributes
+    is_local = "mhlo.num_partitions" not in marks or marks["mhlo.num_partitions"].value == 1
     with exclusive(), module.context, ir.Location.unknown():
         for function in chosen:
-            division = divide(function, callees, file, options)
+            division = divide(function, callees, file, options, local=is_local)
             survey = _Survey(division.program.function, options, result)
             for left in division.partition.left:
                 survey.add_op(left)

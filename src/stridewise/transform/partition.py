@@ -49,6 +49,7 @@ class Region:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     function: Block = field(default_factory=Block)
+    body: Block = field(default_factory=Block)  # what `function` is a copy of
     relaid: int = 0  # bytes exchanged with LAPACK, which must be transposed to column-major order
     # Whether the region is all of a function, with nothing of XLA's beside it.
     is_whole: bool = False
@@ -223,8 +224,9 @@ class Partition:
         boundary = exchanged.intersection((*region.inputs, *region.outputs))
         region.relaid = sum(x.tile.nbytes for x in boundary if len(x.shape) > 1)
         b = Builder(value.type for value in region.inputs)
-        body = Block(region.inputs, sorted(members, key=self._order.__getitem__), region.outputs)
-        region.function = b.finish(b.inline(body, b.block.arguments))
+        ordered = sorted(members, key=self._order.__getitem__)
+        region.body = Block(region.inputs, ordered, region.outputs)
+        region.function = b.finish(b.inline(region.body, b.block.arguments))
         self.regions.append(region)
 
 

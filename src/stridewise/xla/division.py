@@ -38,7 +38,7 @@ from stridewise.stages.blocks import Aliases
 from stridewise.transform.legalize.limits import is_contested
 from stridewise.transform.legalize.products import is_tiled
 from stridewise.transform.partition import Partition, Region
-from stridewise.xla import cpu_calls
+from stridewise.xla import cpu_calls, sharding
 from stridewise.xla.interrupted_loops import SELDOM, interrupt_loops
 from stridewise.xla.logging_loops import split_logging_loops
 from stridewise.xla.loops import Swaps
@@ -58,7 +58,12 @@ def divide(
     program = prepare(function, callees, file, on_gpu=options.target == "cuda", local=local)
     if local and split_logging_loops(program.function):
         program = frontend.read(function, callees, file)
+    if not local:
+        sharding.localize(function, program, callees, on_gpu=options.is_gpu)
+        program = frontend.read(function, callees, file)
     division = _Chooser(program, options, local, donated).cheapest()
+    if not local:
+        division.partition.left = sharding.with_reasons(division.partition.left, program.function)
     if not local or options.is_gpu or not options.fallback:
         return division
 

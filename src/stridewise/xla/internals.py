@@ -56,6 +56,7 @@ class LoweredCall(NamedTuple):
     symbols: Any  # the module's symbol table
     platforms: tuple[str, ...]
     is_local: bool  # if not, XLA may shard the function's arrays across devices
+    in_shard_map: bool
     is_exported: bool
     constants: list[Any]  # the arrays that it closes over, if JAX passes them as arguments
 
@@ -77,6 +78,7 @@ def wrap_jit_lowering(wrapper: Callable[[str, LoweredCall, Callable[..., Any]], 
                     module.symbol_table,
                     tuple(module.platforms),
                     _is_local(module.axis_context),
+                    bool(getattr(module.axis_context, "manual_axes", ())),
                     module.lowering_parameters.for_export,
                     _hoisted(params["jaxpr"]),
                 )
@@ -120,6 +122,19 @@ def wrap_module_lowering(wrapper: Callable[[Program, Callable[[], Any]], None]) 
         else:
             wrapper(program, lambda: lower().module)
         return lower()
+
+    with _looking_up():
+        mlir: Any = importlib.import_module("jax._src.interpreters.mlir")
+        plain, mlir.lower_jaxpr_to_module = mlir.lower_jaxpr_to_module, lower_program
+
+
+@functools.cache
+def after_module_lowering(finish: Callable[[Any], None]) -> None:
+    """Hand each module to `finish`, once JAX has lowered all of it."""
+
+    def lower_program(*args: Any, **kwargs: Any) -> Any:
+        finish((lowered := plain(*args, **kwargs)).module)
+        return lowered
 
     with _looking_up():
         mlir: Any = importlib.import_module("jax._src.interpreters.mlir")

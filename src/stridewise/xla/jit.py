@@ -90,6 +90,7 @@ def marked_jit(fun: Callable[..., Any], ours: Options, **options: Any) -> Any:
 def _watch_for_marks(ours: Options) -> None:
     try:
         internals.wrap_jit_lowering(lowering.lower_jit)
+        internals.after_module_lowering(lowering.finish_module)
     except internals.MovedError as moved:
         moved.report(fallback=ours.fallback)
 

@@ -17,7 +17,7 @@ from jaxlib.mlir import ir
 
 from stridewise import frontend
 from stridewise.pipeline.options import PLAIN_XLA, Options
-from stridewise.xla import constants, cpu_calls, internals, splice
+from stridewise.xla import constants, cpu_calls, internals, shardy, splice
 from stridewise.xla.platforms import on_platforms
 
 # A mark holds the options, then the function's own name.
@@ -28,6 +28,8 @@ _suspended = contextvars.ContextVar("suspended", default=False)
 
 # The kernels of each module, which stay loaded while it lives. An executable holds its own.
 _kernels: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictionary()
+# A function that XLA may shard waits for the rest of its module, which decides its shardings.
+_waiting: weakref.WeakKeyDictionary[Any, list[Callable[[Any], None]]] = weakref.WeakKeyDictionary()
 
 
 def marked_name(name: str, options: Options) -> str:
@@ -81,9 +83,25 @@ def lower_jit(name: str, site: internals.LoweredCall, lower: Callable[..., Any])
     call.attributes["callee"] = ir.FlatSymbolRefAttr.get(symbol.value)
     if not (call.parent.name == "func.func" and frontend.is_public(call.parent)):
         copy.attributes[cpu_calls.NESTED] = ir.UnitAttr.get()
-    with constants.known(copy, site.constants):
-        _compile(copy, site.module, mark[0], options, site.is_local, call.operands)
+    if site.in_shard_map:
+        copy.attributes[shardy.IN_SHARD_MAP] = ir.UnitAttr.get()
+    hidden, is_local = site.constants, site.is_local
+
+    def compile_in(module: Any) -> None:
+        with constants.known(copy, hidden):
+            _compile(copy, module, mark[0], options, is_local, call.operands)
+
+    if is_local:
+        compile_in(site.module)
+    else:
+        _waiting.setdefault(site.module, []).append(compile_in)
     return results
+
+
+def finish_module(module: Any) -> None:
+    for compile_in in _waiting.pop(module, ()):
+        with module.context, ir.Location.unknown():
+            compile_in(module)
 
 
 def _last_call() -> Any:

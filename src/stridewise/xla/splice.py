@@ -22,6 +22,7 @@ from stridewise.xla import cpu_calls, gpu_launches
 from stridewise.xla.convolutions import put_channels_last
 from stridewise.xla.division import Division, divide, may_enter
 from stridewise.xla.preparation import erase_unused
+from stridewise.xla.sharding import is_collective
 
 
 class Writer(NamedTuple):
@@ -43,21 +44,18 @@ def _last_op(region: Region) -> Op:
     )
 
 
-def _refuse_leftovers(program: frontend.Program, found: Partition, local: bool) -> None:
+def _refuse_leftovers(found: Partition) -> None:
     from stridewise.runtime import bridge, callbacks
 
     # A `cutile_call` has become one of these already.
     calls = tuple(f"@{x}" for x in (bridge.TARGET, callbacks.TARGET, gpu_launches.PTX_CALL))
 
     def is_ours(op: Op) -> bool:
-        return bool(op.origin.name.endswith(calls) or (op.regions and may_enter(op)))
+        return bool(
+            is_collective(op) or op.origin.name.endswith(calls) or (op.regions and may_enter(op))
+        )
 
-    left = [(left.op, left.reason) for left in found.left if not is_ours(left.op)]
-    if not local:
-        sharded = "XLA shards this program automatically; use `shard_map`"
-        idle = (ops.opaque, ops.constant)
-        left += [(op, sharded) for op in program.function.ops if op.kind not in idle]
-    for op, reason in left:
+    for op, reason in ((left.op, left.reason) for left in found.left if not is_ours(left.op)):
         raise UnsupportedError(
             f"{op.origin.place}: {op.origin.name} cannot run as our code: {reason}. "
             "With fallback=True, XLA runs it."
@@ -97,7 +95,7 @@ def compile_function(
             return
         program, found = division.program, division.partition
         if not options.fallback:
-            _refuse_leftovers(program, found, local)
+            _refuse_leftovers(found)
         cpu_calls.maker().consider(division.bids.values())
         handles = dict(program.handles)
         for number, region in enumerate(found.regions, 1):
