@@ -217,3 +217,18 @@ def test_both_sweeps_share_a_tile_at_any_number_of_threads():
     assert loop_of(alone).count == loop_of(plan).count
     again = plan_for(there_and_back, x, schedule=from_text(to_text(schedule_of(plan))))
     assert schedule_of(again) == schedule_of(plan)
+
+
+def test_a_short_batch_of_irregular_solvers_runs_in_tiles_with_the_batch_last():
+    parents = np.random.default_rng(0).integers(0, np.arange(1, 61))
+
+    def cell(v):
+        def step(v, _):
+            v = lax.fori_loop(0, 60, lambda k, v: v.at[jnp.asarray(parents)[k]].add(v[k] / 9), v)
+            return jnp.tanh(v[parents[::-1]]), v[:1]
+
+        return lax.scan(step, v, length=500)[1]
+
+    loop = loop_of(plan_for(jax.vmap(cell), shaped(64, 60)))
+    assert (loop.control.is_parallel, loop.count) == (True, 2)
+    assert (1, 32) in {group.extents for group in loop_of(loop.plans[0]).plans[0].groups()}

@@ -152,7 +152,8 @@ def _size(
     # A short row costs less than a tile that overflows the cache several times.
     overflows = LONG_ROW // each * total > 4 * tiling.nbytes * extent
     size = max(size, min(tiling.elements, LONG_ROW // 2 if overflows else LONG_ROW) // each, 1)
-    size = max(size, min(tiling.elements, 2 * LANES)) if is_turned else size
+    if is_turned:  # A batch that is too short for long rows still gains tiles of two vectors.
+        size = max(size if 2 * size <= extent else 0, min(tiling.elements, 2 * LANES))
     return size - size % LANES if size > LANES else size
 
 
