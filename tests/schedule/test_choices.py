@@ -212,3 +212,15 @@ def test_slow_planning_does_not_take_away_code_that_repays_its_compilation():
 def test_a_total_does_not_take_the_threads_from_the_long_row_that_reads_it():
     *_, last = plan_for(lambda x: x - x.sum(), shaped(2_000_000)).groups()
     assert last.extents == (1, 2_000_000) and last.schedule.grain
+
+
+def test_a_tiny_vector_of_reductions_has_them_in_its_lanes():
+    def viterbi(moves, emissions):
+        def step(best, emission):
+            scores = best[:, None] + moves
+            return scores.max(0) + emission, scores.argmax(0)
+
+        return lax.scan(step, emissions[0], emissions)
+
+    (body,) = loop_of(plan_for(viterbi, shaped(12, 12), shaped(9000, 12))).plans
+    assert {group.extents for group in body.groups()} == {(1, 12)}

@@ -111,6 +111,9 @@ def measure(stage: Stage, *, per_row: bool, specialize: bool, target: Target) ->
     counter = _Counter(work, inner, target, specialize and row not in fragmented)
     for term in parts:
         counter.count(term)
+    if not box:  # A scalar's loads and its arithmetic go on side by side, on different ports.
+        arithmetic = sum(terms.weight(term.detail) for term in parts if isinstance(term, Apply))
+        work.per_row = max(work.per_row, arithmetic)
     if store := stage.store:
         index = tuple(ix.substitute(x, values) for x in store.index)
         counter.access(store.array, index, is_store=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from stridewise import index as ix
 from stridewise.index import Index, Shape
 from stridewise.limits import LARGE, SHORT_ROW, TINY
-from stridewise.stages.terms import SLOW, Choice, Func, Read, Term, walk
+from stridewise.stages.terms import SLOW, Choice, Func, Read, Reduction, Term, walk
 
 
 @dataclass(frozen=True)
@@ -163,8 +163,17 @@ class ShortAxes:
             self._slow.update([func] if self._is_slow(func.body) else [])
 
     def _is_slow(self, body: Term) -> bool:
-        """Whether each element calls a function such as `exp`, which is no dearer on a vector."""
-        return any(t.names and (t.detail in SLOW or t.detail in self._slow) for t in walk(body))
+        """Whether each element takes work that is no dearer on a vector.
+
+        That is a function such as `exp`, or a reduction in which each lane has a total of its own.
+        """
+        return any(
+            t.detail in SLOW
+            or t.detail in self._slow
+            or (isinstance(t, Reduction) and not t.along_row)
+            for t in walk(body)
+            if t.names
+        )
 
     def _wanted(self, body: Term, shape: Shape) -> set[int]:
         short = (axis for axis, extent in enumerate(shape) if 1 < extent <= self._longest)
