@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from stridewise.analysis.induction import LOOPS, has_loops, most_trips
 from stridewise.analysis.recovery import Recovery
 from stridewise.ir import Block, Op, TileType, Value, ops
-from stridewise.limits import LANES, MOST_SWEEPS
+from stridewise.limits import MOST_SWEEPS, SHORT_ROW
 
 _FREE = (ops.constant, ops.broadcast, ops.reshape)
 _CUBIC = (ops.mma, *ops.FACTORIZATIONS)
@@ -29,7 +29,8 @@ def work_bound(function: Block, ranges: Mapping[Value, range] = {}) -> float:
             return (1 + float(most_trips(op, recovery))) * (1 + sum(map(of_block, op.regions)))
         if op.kind is ops.case:
             return max(map(of_block, op.regions))
-        return 0 if op.kind in _FREE else max(LANES, visited_elements(op))
+        # An op on one number counts as several, since it may have to wait for the op before it.
+        return 0 if op.kind in _FREE else max(SHORT_ROW, visited_elements(op))
 
     return of_block(function)
 
