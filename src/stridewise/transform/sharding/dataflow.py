@@ -38,7 +38,7 @@ def write_out_slices(b: Builder, op: Op) -> Sequence[Value]:
 
 def read_as(op: Op) -> OpKind:
     """The kind that an op had in the program."""
-    return op["was"] if op.kind is sliced else op.kind  # type: ignore[no-any-return]
+    return op["was"] if op.kind is sliced else op.kind
 
 
 def _see_through_stacks(block: Block) -> None:
