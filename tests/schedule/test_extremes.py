@@ -6,6 +6,7 @@ import itertools
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from planning import SERVER, plan_for, planned, run, shaped, with_layout
 from support import noise
 
@@ -39,3 +40,18 @@ def test_a_reduction_of_stacked_neighbours_is_a_stencil():
     plan = plan_for(fn, shaped(2000, 2000), schedule=with_layout(Layout(4)))
     (group,) = plan.groups()
     assert not any(stage.is_reduction for stage in group.stages)
+
+
+def test_nans_and_signed_zeros_pass_through_a_recurrence():
+    def fn(x):
+        def step(both, x):
+            return (new := (jnp.minimum(both[0], x), jnp.maximum(both[1], -x))), new
+
+        return lax.scan(step, (x[0], -x[0]), x)[1]
+
+    x = np.array([1, 0.0, -0.0, 0.0, -1, np.nan, -np.inf], np.float32)
+    lows, highs = run(fn, [x], dataclasses.replace(SERVER, threads=1))
+    want = np.array([1, 0.0, -0.0, -0.0, -1, np.nan, np.nan], np.float32)
+    for got in lows, -highs:
+        np.testing.assert_array_equal(got, want)
+        np.testing.assert_array_equal(np.signbit(got[:5]), np.signbit(want[:5]))

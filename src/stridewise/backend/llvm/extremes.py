@@ -1,4 +1,4 @@
-"""The minimum and maximum of vectors of floats, where no one instruction gives them.
+"""The minimum and maximum of floats, where no one instruction gives them.
 
 x86 has only `a if a < b else b`, which gives `b` for a NaN and for two zeros. LLVM mends that with
 two tests and three blends, each waiting for the last. It is quicker to take the instruction both
@@ -11,22 +11,20 @@ ways round. The two results differ only in those cases, in which they are the tw
 from __future__ import annotations
 
 from stridewise.backend.llvm import arithmetic
-from stridewise.backend.llvm.writer import Emission, Function, type_of, uniform
+from stridewise.backend.llvm.writer import Emission, Function, lanes_type, type_of, uniform
 from stridewise.ir import FLOATS, Op, OpKind, TileType, constant_of, limits, ops, signed
 
 
 def _extreme(f: Function, op: Op) -> str | list[str] | None:
     tile, is_least = op.result.tile, op.kind is ops.minimum
     # LLVM has short code of its own for a constant operand.
-    if not (tile.shape and tile.dtype in FLOATS) or any(
-        constant_of(x) is not None for x in op.operands
-    ):
+    if tile.dtype not in FLOATS or any(constant_of(x) is not None for x in op.operands):
         return arithmetic.EMISSIONS[op.kind](f, op)
     bits = TileType(tile.shape, signed(tile.dtype))
     floats, integers, picks = type_of(tile), type_of(bits), []
     for a, b in op.operands, op.operands[::-1]:
         test = f.let(f"fcmp {'olt' if is_least else 'ogt'} {f.typed(a)}, {f.names[b]}")
-        pick = f.let(f"select <{tile.size} x i1> {test}, {f.typed(a)}, {f.typed(b)}")
+        pick = f.let(f"select {lanes_type('i1', tile)} {test}, {f.typed(a)}, {f.typed(b)}")
         picks.append(f.let(f"bitcast {floats} {pick} to {integers}"))
     result = f.let(f"or {integers} {', '.join(picks)}")
     if not is_least:
