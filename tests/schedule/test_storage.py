@@ -142,3 +142,23 @@ def test_a_short_product_of_matrices_has_multiply_adds(between, fused):
     plan = planned(fn, noise(9, 6), noise(6, 20), schedule=with_layout(Layout(6)))
     parts = walk(*(stage.body for stage in stages_of(plan)))
     assert sum(term.detail is ops.multiply_add for term in parts) == fused
+
+
+def test_points_times_a_batch_of_small_matrices_keep_the_batch_first():
+    def fn(matrices, points):
+        turned = lax.dot_general(points, matrices, (((2,), (2,)), ((), ()))).transpose(2, 3, 0, 1)
+        return jnp.sin(turned)
+
+    plan = planned(fn, noise(5, 2, 2), noise(40, 70, 2), target=SERVER)
+    sines = (x for x in stages_of(plan) if any(t.detail is ops.sine for t in walk(x.body)))
+    assert {stage.shape[-1] for stage in sines} == {70}
+
+
+def test_what_the_fields_of_a_merged_row_share_is_computed_once():
+    def fn(x):
+        shared = jnp.exp(x)
+        return jnp.stack([shared + 1, 2 * shared, 3 - shared], -1)
+
+    plan = planned(fn, noise(9, 40), schedule=with_layout(Layout(unroll=2, merge=3)))
+    slow = (x for x in stages_of(plan) if any(t.detail is ops.exponential for t in walk(x.body)))
+    assert [stage.volume for stage in slow] == [9 * 40]

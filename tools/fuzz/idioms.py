@@ -85,9 +85,21 @@ def random_staged_idiom(seed):
     return aimed_program(seed, [*steps, lists.many_parts], (4, 20), (4, 24), most_steps=1)
 
 
+def small_matrices(w, x):
+    """Points times a batch of small matrices, with the result's axes in any order."""
+    x = w.summable(x)
+    points = w.assign(f"jnp.stack([{x}, jnp.roll({x}, 1)], {(axis := w.between(0, 2))})")
+    matrices = f"{x}[:2, :4].reshape(2, 2, 2)"
+    numbers = f"((({axis},), ({w.between(0, 2)},)), ((), ()))"
+    order = w.pick(((2, 3, 0, 1), (2, 3, 0, 1), (3, 2, 0, 1), (2, 3, 1, 0)))
+    product = f"lax.dot_general({points}, {matrices}, {numbers}).transpose({order})"
+    w.let(w.fitted(f"{product}[1, 0]", f"{x}.shape"), x)
+
+
 def random_idiom(seed):
     if seed % 3 == 0:  # Loops are rewritten only if their arrays exceed the nearest cache.
         steps = [scalar_branch, substeps, guarded_row, induction.ring, regions.saved_masks]
+        steps.append(small_matrices)
         return aimed_program(seed, steps, (91, 94), (91, 94), most_steps=1)
     steps = [carries.twice, carries.unrolled, carries.each_to_its_end, largest_few, one_of_few]
     steps += read_back, lists.fields_first, lists.joined, *3 * [lists.complex_updates]

@@ -39,6 +39,7 @@ from stridewise.transform.legalize import legalize
 from stridewise.transform.legalize.fourier import TRANSPOSED
 from stridewise.transform.legalize.long_sorts import LONG_SORTS
 from stridewise.transform.legalize.matrices.routines import arranging, as_routines
+from stridewise.transform.legalize.products import SHORT_DOTS
 from stridewise.transform.legalize.short_axes import SHORT_AXES
 from stridewise.transform.legalize.variadic import RACING, VARIADIC
 from stridewise.transform.loops.counted_loops import COUNT_AHEAD, COUNT_LOOPS
@@ -70,6 +71,7 @@ def simplify(
     function = trace("legalize", legalize(function, has_register_tiles=batches))
     # Loops are counted as they are canonicalized: a step or a limit may be constant only then.
     rules = Rules(CANONICALIZE, COUNT_LOOPS, SHORT_LOOPS, INNER_LOOPS, STACKS, TRANSPOSED)
+    rules = Rules(rules, SHORT_DOTS) if batches else rules
     function = trace("canonicalize", share_loops(rewrite(function, rules)))
     # A tile kernel passes no liberties. Its loops update only tiles, and need none of these passes.
     if liberties:

@@ -128,6 +128,7 @@ class _Inliner:
         self.keeps, self.overwritten = keeps, overwritten
         self.answers: list[bool] = []  # what `keeps` has said of each candidate
         self.unrolled, self.in_place = layout.unroll, layout.in_place
+        self.merged = layout.merge
         self.demands: dict[Func, dict[tuple[Stage, Index], Demand]] = {}
         self.queue: list[tuple[int, Func]] = []
         self.replacements: dict[tuple[Source, Index], Term] = {}
@@ -194,7 +195,7 @@ class _Inliner:
             if func not in self.demands:
                 self.demands[func] = {}
                 heapq.heappush(self.queue, (-func.serial, func))
-            repeats = min(around.repeats, _guarded_volume(stage, access.guards))
+            repeats = min(around.repeats, _guarded_volume(stage, access.guards, self.merged))
             inlinable = around.inlinable and not access.is_lookup
             new = Demand(stage, access.index, around.depth, repeats, inlinable)
             old = self.demands[func].setdefault((stage, access.index), new)
@@ -328,9 +329,14 @@ def _would_stray(body: Term, shape: Shape, places: Iterable[Index]) -> bool:
     return leaves and any(isinstance(term, Load) for term in terms.walk(body))
 
 
-def _guarded_volume(stage: Stage, guards: Iterable[Expr]) -> int:
-    """An upper bound on the number of the stage's elements at which all the guards hold."""
+def _guarded_volume(stage: Stage, guards: Iterable[Expr], merged: int) -> int:
+    """An upper bound on the number of the stage's elements at which all the guards hold.
+
+    A last axis of up to `merged` places lies within each vector, where a guard spares no work.
+    """
     spans = box_of(stage.spans)
+    if len(spans) > 1 and len(stage.spans[-1]) <= merged:
+        guards = [x for x in guards if ix.axis_name(len(spans) - 1) not in x.names]
     if isinstance(stage.body, Reduction):
         spans[REDUCTION_VARIABLE] = range(stage.body.count.hi)
     sparsity = 1

@@ -255,6 +255,10 @@ def _applied(kind: OpKind, operands: tuple[Term, ...], dtype: DType) -> Term:
             if isinstance(factor, Const) and abs(factor.detail.array) == 1:
                 product = x if factor.detail.array == 1 else Apply.make(dtype, ops.negate, (x,))
                 return apply(ops.add, (product, operands[2]), dtype) if operands[2:] else product
+    if kind in (ops.multiply, ops.add) and dtype.kind in "iu":  # So do zeros.
+        for x, other in operands, operands[::-1]:
+            if isinstance(other, Const) and not other.detail.array:
+                return x if kind is ops.add else other
     if kind is ops.select and (guard := as_guard(operands[0])):
         return choice(guard, *operands[1:])
     return Apply.make(dtype, kind, operands)

@@ -4,6 +4,7 @@
 2. A dense convolution becomes a dot of its taps and all its windows, which are only a view. A
    transposed one is first split into phases, which skip the zeros between its elements.
 3. A complex dot becomes four real ones.
+4. A short dot whose result is transposed takes its operands in the other order.
 
 `stages/contractions.py` takes the dots from there, once they are sums of products.
 """
@@ -28,12 +29,13 @@ from stridewise.ir import (
     part_type,
     replaced,
 )
-from stridewise.limits import LARGEST_UNROLLED, MOST_CASES, SHORT_ROW
+from stridewise.limits import LARGE, LARGEST_UNROLLED, MOST_CASES, SHORT_ROW
 from stridewise.transform.building import places, stack, take
 from stridewise.transform.decompose import accumulator
 from stridewise.transform.legalize.convolutions import is_one_stencil
 
 PRODUCTS = Rules()
+SHORT_DOTS = Rules()
 
 
 class ProductSizes(NamedTuple):
@@ -152,3 +154,22 @@ def split_complex_dot(b: Builder, op: Op) -> Value | None:
     attributes = op.attributes | {"dtype": part_type(dtype)}
     rr, ri, ir, ii = (b(ops.dot, x, y, **attributes) for x in left for y in right)
     return b(ops.complex_, b(ops.subtract, rr, ii), b(ops.add, ri, ir))
+
+
+@SHORT_DOTS.on(ops.transpose)
+def swap_operands(b: Builder, op: Op) -> Value | None:
+    """(x @ y).T = y.T @ x.T, if the sum is written out and y is far smaller than the result.
+
+    Everything that is computed from such a dot keeps the order of its axes. `vmap` over a batch of
+    small matrices would otherwise leave that batch last, where the program wants it first.
+    """
+    dot = op.operands[0].op
+    if not dot or dot.kind is not ops.dot or product_sizes(dot).depth > SHORT_ROW:
+        return None
+    (x, y), batch, rank = dot.operands, len(dot["batch"][0]), len(op.result.shape)
+    middle = len(x.shape) - len(dot["contracted"][0])
+    is_swap = op["order"] == (*range(batch), *range(middle, rank), *range(batch, middle))
+    if not is_swap or dot.result.dtype in COMPLEX or y.tile.size * LARGE > op.result.tile.size:
+        return None
+    swapped = {name: dot[name][::-1] for name in ("batch", "contracted")}
+    return b(ops.dot, y, x, **dot.attributes | swapped)
