@@ -5,6 +5,7 @@ import math
 import random
 
 from stridewise.ir import ops
+from stridewise.schedule.buffers.reuse import overwrite_carries
 from stridewise.schedule.fusion import OpenGroup
 from stridewise.schedule.fusion_cost import Foresight
 from stridewise.schedule.plan import Loop
@@ -155,6 +156,9 @@ def random_search(seed):
                 unroll=tuple(rows.choice([1, 2, 2, 4]) for _ in group.nests),
                 interleave=rows.choice([1, 2, 3, 4]),
             )
+
+        def overwrite(self, body):
+            overwrite_carries(body, is_wanted=rows.random() < 0.6)
 
         def time_blocks(self, loop, single):
             depths = [depth for depth in self.depths(loop, single) if depth <= 4]

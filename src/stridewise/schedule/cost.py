@@ -92,7 +92,7 @@ class CostModel:
         work_of = self.work_in(group, specialize=specialize)
         if spilled or not group.schedule.stages:  # The group is still growing.
             return loads.load_of(group, work_of, self.target, spilled)
-        key = group, group.schedule, group.overwrites, specialize, self.target.threads
+        key = group, group.schedule, group.recycled, specialize, self.target.threads
         if key not in self._loads:
             self._loads[key] = loads.load_of(group, work_of, self.target)
         return self._loads[key]
@@ -105,7 +105,11 @@ class CostModel:
         if (key := (plan, groups)) not in self._surroundings:
             stages = (stage for group in groups for stage in group.stages)
             self._surroundings[key] = self.surroundings(stages, plan.block.source.site)
-        return self._surroundings[key]
+        around = self._surroundings[key]
+        if not plan.overwritten:
+            return around
+        saved = sum(plan.results[k].nbytes for k in plan.overwritten)
+        return dataclasses.replace(around, footprint=max(saved, around.footprint - saved))
 
     def seconds(self, plan: Plan) -> float:
         rates = self.target.rates
@@ -287,7 +291,7 @@ class Estimator:
         self.own = self.shared = self.memory = self.jumps = self.runs = 0.0
         self.crossed = self.bypassable = self.spared = self.spared_shared = 0.0
         self.itemsize = group.stages[-1].dtype.itemsize
-        footprint = max(around.footprint, sum(stream.nbytes for stream in load.streams))
+        footprint = max(around.footprint, sum(x.nbytes for x in load.streams if not x.is_recycled))
         self.batched = [x for x in load.streams if x.is_one_of_a_batch]
         tables = [x.footprint for x in load.streams if x.jumps and not x.is_store]
         for stream in load.streams:
@@ -297,7 +301,7 @@ class Estimator:
                 size = sum(min(table, size) for table in tables)
             own, shared, memory = _levels(size, target)
             # A line that is written is read first.
-            nbytes = stream.nbytes * (1 + stream.is_store)
+            nbytes = stream.nbytes * (1 + (stream.is_store and not stream.is_recycled))
             # Random accesses overlap in time, so the shared cache is charged only for the bytes
             # that they use. The other levels are charged for whole lines.
             lines = max(nbytes, stream.jumps * ops.CACHE_LINE)
@@ -394,6 +398,10 @@ class Estimator:
             shared -= self.spared_shared
             accesses += 2 * self.bypassable / target.vector_bytes
             rows += 2 * self.bypassable / row_bytes
+        if group.overwrites:  # So are the rows of its other results.
+            copied = sum(x.nbytes for x in load.streams if x.is_store) - bypasses * self.bypassable
+            accesses += 2 * copied / target.vector_bytes
+            rows += 2 * copied / row_bytes
         if schedule.prefetch:
             accesses += (self.shared + self.memory) / ops.CACHE_LINE
         elif load.nests > 1 or bypasses:

@@ -88,6 +88,8 @@ class BlockSchedule:
     # from as records, by their numbers in `stages/rematerialization.py` and `stages/packing.py`.
     rematerialized: tuple[int, ...] = ()
     packed: tuple[int, ...] = ()
+    # Whether a loop's body writes each new carry over the old one, where nothing else reads that.
+    overwrites: bool = False
 
 
 _CLASSES = {

@@ -50,6 +50,7 @@ class Stream:
     is_continued: bool  # whether each row starts where the last one ended
     is_store: bool
     can_bypass: bool = False
+    is_recycled: bool = False  # whether it is a store to lines that another stream has just read
     is_transposed: bool = False  # whether the group's rows cut across it
     jumps: float = 0  # This many accesses go to addresses that depend on data.
     # A part that moves, by trip or by data, stays within this many bytes.
@@ -280,6 +281,7 @@ def _count_memory(load: Load, group: Group, work_of: Callable[[Stage], Work]) ->
                 if key not in parts or stream.nbytes > parts[key].nbytes:
                     parts[key] = Stream(**vars(stream))
                     parts[key].can_bypass = touch.is_store and can_bypass_cache(group, stage)
+                    parts[key].is_recycled = touch.is_store and touch.source in group.recycled
                     _note_transposed(load, group, touch, work, parts[key])
                 if distances:
                     planes[key].add(distances[0] - nest.lag)

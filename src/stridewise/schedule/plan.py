@@ -48,6 +48,7 @@ class Group:
     lags: dict[Stage, Shape] = field(default_factory=dict)  # on a GPU, along every axis
     schedule: GroupSchedule = field(default_factory=lambda: GroupSchedule(()))
     overwrites: bool = False  # whether a result is in the memory of something that it reads
+    recycled: frozenset[Array] = frozenset()  # those of a loop's carries that are such results
 
     @functools.cached_property
     def stages(self) -> list[Stage]:
@@ -191,6 +192,8 @@ class Plan:
     results: list[Array]
     reuses: dict[Array, Array] = field(default_factory=dict)  # an array, and whose memory it takes
     in_place: set[int] = field(default_factory=set)  # arguments that updates turn into their alias
+    # In a loop's body, the other carries whose new values may be written over their old ones.
+    overwritten: frozenset[int] = frozenset()
 
     def nested(self) -> Iterator[Plan]:
         """This plan, and all within it."""

@@ -9,7 +9,7 @@ from stridewise import index as ix
 from stridewise.errors import InputError
 from stridewise.ir import ops
 from stridewise.schedule import unrolling
-from stridewise.schedule.buffers.reuse import find_reuses, may_overwrite
+from stridewise.schedule.buffers.reuse import find_reuses, may_overwrite, overwrite_carries
 from stridewise.schedule.cost import CostModel, Estimator
 from stridewise.schedule.data import (
     BlockSchedule,
@@ -200,9 +200,11 @@ class Planner:
         ):
             raise _illegal(f"the depths {schedule.depths} do not fit loop {schedule.node}")
         for depth, body in zip(schedule.depths, schedule.bodies, strict=True):
-            loop.time_blocks.append(
-                self.time_block(depth, self.apply(stager.body(control, depth), body))
-            )
+            plan = self.apply(stager.body(control, depth), body)
+            if body.overwrites and not self.may_overwrite_carries(loop):
+                raise _illegal(f"loop {schedule.node} cannot overwrite its carries")
+            overwrite_carries(plan, is_wanted=body.overwrites)
+            loop.time_blocks.append(self.time_block(depth, plan))
         if any(each.body.in_place != loop.in_place for each in loop.time_blocks):
             raise _illegal(f"the bodies of loop {schedule.node} update different carries in place")
         if loop.count is None:
@@ -213,6 +215,9 @@ class Planner:
             loop.team, loop.batch_axes = schedule.team, schedule.batch_axes
             if objection := Residence(loop, loop.team, loop.batch_axes).objection():
                 raise _illegal(f"loop {schedule.node} cannot be one kernel: {objection}")
+
+    def may_overwrite_carries(self, loop: Loop) -> bool:
+        return not (self.target.gpu or self.stager.in_a_block or loop.control.is_parallel)
 
     def may_block(self, loop: Loop, depths: Sequence[int]) -> bool:
         """Whether bodies of these depths, each used as often as it fits, make all the trips."""
@@ -266,5 +271,5 @@ def schedule_of(
     )
     steps = (step for step in every if not isinstance(step, Group) or step.schedule.stages)
     block = plan.block
-    choices = block.kept, block.rematerialized, block.packed
+    choices = block.kept, block.rematerialized, block.packed, bool(plan.overwritten)
     return BlockSchedule(block.source.graph.layout, tuple(map(scheduled, steps)), *choices)

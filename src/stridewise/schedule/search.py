@@ -31,6 +31,7 @@ from stridewise.limits import (
 )
 from stridewise.schedule import effort, layouts
 from stridewise.schedule.budget import Budget, code_seconds
+from stridewise.schedule.buffers.reuse import overwrite_carries
 from stridewise.schedule.cost import CostModel, Estimator, Surroundings
 from stridewise.schedule.data import GroupSchedule
 from stridewise.schedule.depths import Depths
@@ -426,7 +427,23 @@ class Search:
 
     def time_block(self, loop: Loop, depth: int, layout: Layout | None = None) -> TimeBlock:
         body = self._block(self.stager.body(loop.control, depth), layout)
+        if self.planner.may_overwrite_carries(loop):
+            self.overwrite(body)
         return self.planner.time_block(depth, body)
+
+    def overwrite(self, body: Plan) -> None:
+        """Write a loop's carries over their old values, if that is cheaper than two buffers."""
+        if self.model.surroundings_of(body).footprint <= self.target.cache:
+            return
+        before = self.model.seconds(body)
+        schedules = {step: step.schedule for step in body.steps if isinstance(step, Group)}
+        overwrite_carries(body, is_wanted=True)
+        for group in schedules if body.overwritten else ():
+            self.tile(group, self.model.surroundings_of(body))
+        if body.overwritten and self.model.seconds(body) >= WORTHWHILE * before:
+            overwrite_carries(body, is_wanted=False)
+            for group, schedule in schedules.items():
+                group.schedule = schedule
 
     def with_depth(
         self, loop: Loop, single: TimeBlock, depth: int, *, pulls: bool = False

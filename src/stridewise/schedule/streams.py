@@ -18,6 +18,8 @@ def can_bypass_cache(group: Group, stage: Stage) -> bool:
     """Whether a stage's rows are long enough to be written without reading their lines first."""
     if not stage.store or stage.is_update or not stage.spans or stage in group.per_row:
         return False
+    if stage.store.array in group.recycled:  # Its lines have just been read.
+        return False
     if stage.is_contraction:  # it makes pieces of several rows at a time
         return False
     if stage.bounds:  # a row that is skipped would hold back the end of the one before

@@ -3,7 +3,7 @@
 A carry that is in place or copied has one buffer. A swapped one has three pointers, which are the
 carries of the emitted loop: the buffer that a pass reads, the one that it writes, and the one that
 the next pass writes. The first pass reads the initial value where it lies. After that, passes
-alternate between the result and a spare.
+alternate between the result and a spare, or all write the result if they may overwrite it.
 """
 
 from __future__ import annotations
@@ -90,7 +90,8 @@ class LoopEmitter:
             final = self.homes[result]
             first = memory.buffer(initial, self.homes) if initial else final
             if k in self.kept.swapped:
-                spare = memory.allocate(self.spares[k]) if self.kept.needs_spares else final
+                has_spare = self.kept.needs_spares and k not in self.kept.overwritten
+                spare = memory.allocate(self.spares[k]) if has_spare else final
                 orders = [Block(results=[spare, final]), Block(results=[final, spare])]
                 pointers += [first, *self.b.emit(ops.case, starts_in_results, regions=orders)]
             else:

@@ -43,6 +43,8 @@ class CarryPlan:
     in_place: tuple[int, ...]
     copied: tuple[int, ...]
     swapped: tuple[int, ...]
+    # The swapped carries that have no spare. Each pass after the first writes where it reads.
+    overwritten: frozenset[int]
     passes: int  # the passes in each of the runner's trips
     # Whether the first pass may write to the loop's results. Passes alternate between results and
     # spares, so an odd number of them should start there, to avoid a copy at the end. That is not
@@ -61,6 +63,7 @@ def plan_carries(loop: Loop, runner: Runner) -> CarryPlan:
         tuple(sorted(loop.in_place)),
         copied,
         swapped,
+        frozenset(swapped).intersection(*(each.body.overwritten for each in loop.time_blocks)),
         runner.passes(swapped),
         may_start_in_results=not loop.overwrites,
         guessed_passes=expected_trips(loop.control.op) if loop.count is None else 0,

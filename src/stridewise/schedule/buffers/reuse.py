@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from stridewise import index as ix
 from stridewise.ir import ops
+from stridewise.limits import LARGEST_LOCAL
 from stridewise.schedule.gpu.points import place_of, store_at, team_of, terms_at
 from stridewise.schedule.plan import Group, Loop, Plan, Step, updates_of
 from stridewise.stages import terms
@@ -139,6 +140,25 @@ def may_overwrite(plan: Plan, argument: Array, result: Array) -> bool:
     if safe := isinstance(step, Group) and _reads_only_ahead(step, argument, first):
         step.overwrites = True
     return safe
+
+
+def overwrite_carries(body: Plan, *, is_wanted: bool) -> None:
+    """Let a loop's body write each new carry over the old one where it may, or else nowhere.
+
+    In `x = x + a * p`, each element of `x` is read only for its own update. So `x` needs no second
+    buffer, and its lines are in the cache when they are written.
+    """
+    groups, found = [step for step in body.steps if isinstance(step, Group)], set[int]()
+    for group in groups:
+        group.overwrites, group.recycled = False, frozenset()
+    for k, (old, new) in enumerate(zip(body.arguments, body.results, strict=True)):
+        if not is_wanted or old.nbytes <= LARGEST_LOCAL or k in body.in_place or new in body.reuses:
+            continue
+        writer = next((step for step in body.steps if new in step.writes), None)
+        if isinstance(writer, Group) and may_overwrite(body, old, new):
+            found.add(k)
+            writer.recycled |= {new} if old in writer.reads else set()
+    body.overwritten = frozenset(found)
 
 
 def _reads_only_ahead(group: Group, argument: Array, result: Array) -> bool:
