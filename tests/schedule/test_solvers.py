@@ -41,3 +41,9 @@ def test_the_search_overwrites_carries_that_then_fit_the_cache():
     plan = plan_for(descent, *args)
     again = plan_for(descent, *args, schedule=schedule_of(plan))
     assert all(len(loop_of(x).time_blocks[-1].body.overwritten) == 2 for x in (plan, again))
+
+
+def test_coefficients_that_share_an_array_are_computed_in_the_loop():
+    planned(descent, noise(30, 43), 0.5 * noise(30, 43), np.int32(2))
+    plan = plan_for(descent, shaped(1000, 1000), shaped(1000, 1000), shaped(dtype="int32"))
+    assert {x for x in loop_of(plan).reads if x.size == 10**6} == {*plan.arguments[:2]}

@@ -25,6 +25,7 @@ from stridewise.limits import LARGEST_LOCAL
 from stridewise.stages import effects, terms
 from stridewise.stages.alignment import align
 from stridewise.stages.bounds import expose_masks, propagate_bounds
+from stridewise.stages.coefficients import waits_for_its_grid
 from stridewise.stages.conversions import convert_sources, merge_last_axes
 from stridewise.stages.fields import shape_stages
 from stridewise.stages.fourier import define_transform
@@ -270,7 +271,12 @@ class Stager:
             _array(graph, starts[k], storage) if k in starts else None
             for k in range(len(op.results))
         ]
-        scope = graph.scope_of(captured, demands(op.regions), is_arm=op.kind is ops.case)
+        is_solver = not (self.target.gpu or self.in_a_block or site.in_task) and waits_for_its_grid(
+            op
+        )
+        scope = graph.scope_of(
+            captured, demands(op.regions), is_arm=op.kind is ops.case, is_solver=is_solver
+        )
         sequence = None if op.pure else len(graph.effects)
         if graph.layout.invariants and not (is_parallel or op.kind is ops.case):
             scope = graph.converted(scope)

@@ -30,6 +30,7 @@ from stridewise.limits import (
 )
 from stridewise.stages import terms
 from stridewise.stages.changes import Changes
+from stridewise.stages.coefficients import shared_formulas
 from stridewise.stages.fragments import fragmented_axes
 from stridewise.stages.layout import Layout, Storage
 from stridewise.stages.stage import Node
@@ -169,25 +170,33 @@ class Graph:
         return self.values[value]
 
     def scope_of(
-        self, values: Sequence[Value], demands: Mapping[Value, Demand], *, is_arm: bool = False
+        self,
+        values: Sequence[Value],
+        demands: Mapping[Value, Demand],
+        *,
+        is_arm: bool = False,
+        is_solver: bool = False,
     ) -> dict[Value, Term]:
         """What a region needs of these values: terms that read only memory.
 
         An index is also known by its expression, so what that looks up is needed as well.
 
         A branch's arm runs at most once, so it computes a cheap value such as `-2 * a` itself. That
-        needs an `a` from outside this block, where no update in place has to wait for the arm.
+        needs an `a` from outside this block, where no update in place has to wait for the arm. A
+        solver's loop computes its coefficients; see `coefficients.py`.
         """
         scope, pending = {}, list(values)
         at_hand = {
             x.source for term in self._scope.values() if is_arm for x in terms.accesses(term)
         }
+        used = (self.values[value] for value in values if is_solver and value in self.values)
+        shared = shared_formulas(used, self.target)
 
         def fetch(source: Source, index: Index) -> Term:
             if isinstance(source, Func) and (
-                formula := _cheap_formula(source, at_hand, self.target)
+                formula := shared.get(source) or _cheap_formula(source, at_hand, self.target)
             ):
-                return terms.Transform(on_read=fetch)(terms.at(formula, index))
+                return from_memory(terms.at(formula, index))
             return self.from_memory(source, index)
 
         from_memory = terms.Redirection(fetch, self.from_memory)
