@@ -1,4 +1,4 @@
-"""Values on slabs of a grid, point sources, and probes that read a part of a grid."""
+"""Values on slabs of a grid, point sources, probes of a part of a grid, and solvers' loops."""
 
 from fuzz.arrays import aimed_program, along, interior_stencil, loop, periodic_stencil
 from fuzz.little import condition
@@ -52,6 +52,35 @@ def source(w, x):
     w.let(w.mix(new, f"jnp.roll({new}, 1, {w.axis(x)})", x.dtype), x)
 
 
+def solver(w, x):
+    """A loop whose arrays wait for a sum, with coefficients that are made of one array."""
+    x = w.cast(x, "int32")
+    k = w.pick((w.like(x), _costly(w, x, x, w.like(x))))
+    forms = "{0} + jnp.roll({0}, 1, {1})", "{0} * 2 - 1", "{0}.at[{2}].set(3) - {0}", "{0}"
+    east, south = (w.assign(w.pick(forms).format(k, w.axis(x), _slab(w, x))) for _ in range(2))
+    read = w.pick(("s[1]", f"jnp.roll(s[1], 1, {w.axis(x)})", "s[0]"))
+    rate = f"({east} * {read}).sum(dtype=jnp.int32) % 3"
+    new = f"(s[0] + {rate} * s[1], {w.pick(('s[1]', read))} - {rate} * {south}, s[2] + 1)"
+    start, trips = f"({x}, {w.pick((k, w.like(x)))}, 0)", f"({w.scalar()}) % 4"
+    loops = (
+        f"lax.fori_loop(0, {trips}, lambda _, s: {new}, {start})",
+        f"lax.while_loop(lambda s: (s[2] < {trips}) & (s[0].max() != 7), lambda s: {new}, {start})",
+    )
+    ended = w.assign(w.pick(loops))
+    w.let(f"{ended}[0] ^ {ended}[1]", x)
+
+
+def stacked(w, x):
+    x = w.summable(x)
+    grid = _costly(w, x, x, w.like(x))
+    taps = (
+        f"jnp.roll({w.pick((grid, grid, x))}, {k}, {w.axis(x)})" for k in range(w.between(5, 9))
+    )
+    axis, how = w.pick((0, 0, -1)), w.pick(("max({})", "min({})", "argmax({})", "sum({})"))
+    total = f"abs(jnp.stack([{', '.join(taps)}], {axis})).{how.format(axis)}"
+    w.let(f"{total}.astype({x}.dtype)", x)
+
+
 def halves(w, x):
     x = w.summable(x)
     axis, cut, grid = w.axis(x), w.between(1, 7), _costly(w, x, x, w.like(x))
@@ -80,6 +109,8 @@ STEPS = [
     *4 * [layer],
     *3 * [source],
     halves,
+    stacked,
+    *2 * [solver],
     *2 * [probe],
     interior_stencil,
     periodic_stencil,

@@ -135,6 +135,12 @@ PASSES = {
         "stages.bounds", "propagate_bounds", lambda _, stages: any(x.bounds for x in stages)
     ),
     "stages: alignment": Pass("stages.alignment", "_starts", lambda starts, *_: starts),
+    "stages: coefficients": Pass("stages.coefficients", "shared_formulas", lambda found, *_: found),
+    "stages: sources": Pass("stages.updates", "_would_split_a_pass", lambda pulls, *_: pulls),
+    "stages: stacked axes": Pass("stages.reductions", "_is_stacked", lambda found, *_: found),
+    "buffers: overwritten carries": Pass(
+        "schedule.buffers.reuse", "overwrite_carries", lambda _, body: body.overwritten
+    ),
     "stages: windows": Pass("stages.updates", "_within", _always),
     "stages: moving scatters": Pass("stages.updates", "_invert_moving", _gave_one),
     "stages: levels": Pass("stages.levels", "in_one_level", _gave_one),

@@ -201,8 +201,9 @@ def _streams(group: Group, target: Target) -> dict[Stream, Interval]:
             if stage.store and not is_streamed(group, stage):
                 uses.append((stage.store.array, stage.store.index, frozenset()))
             for array, index, guards in uses:
-                is_large = isinstance(array, Array) and array.nbytes >= target.cache
-                if is_large and (stream := _stream(group, nest, stage, array, index, guards)):
+                if not isinstance(array, Array) or array.nbytes < target.cache:
+                    continue
+                if stream := _stream(group, nest, stage, array, index, guards):
                     found[stream] = nest.halo[1].hull(found.get(stream, nest.halo[1]))
     return {x: found[x] for x in sorted(found, key=lambda s: (s.array.serial, s.slopes, s.offset))}
 
