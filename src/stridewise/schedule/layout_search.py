@@ -110,7 +110,7 @@ class LayoutSearch:
         is_near = model.seconds(start) < MOST_MADE_UP * model.seconds(best)
         if is_near and layouts.copies(start.block) and not layout_of(best).copies:
             best = self._with_variants(best, start)
-        if self._is_fragmented(best) and budget.allows():
+        if self._is_fragmented(best) and budget.allows(planning):
             for first in self._first(layout_of(best, by_parts=True, in_place=True)):
                 if model.seconds(first) < MOST_MADE_UP * model.seconds(best):
                     first = self._with_variants(first, first)

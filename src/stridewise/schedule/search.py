@@ -205,10 +205,11 @@ class Search:
             choices: dict[str, Any] = {"batch": self.batch(), "batch_last": batch_last}
             layout, before = dataclasses.replace(source.graph.layout, **choices), self.budget.spent
             if self.stager.tiled(source.site, layout) is not source.site.block:
-                plans += map(self._blocked_in_time, self._changed(draft, **choices))
-                is_good = any(self.model.seconds(x) < self.xla_seconds / 2 for x in plans)
+                plans += self._changed(draft, **choices)
                 plans_left = 2 if batch_last else 1
-                if is_good and not self.budget.allows(plans_left * (self.budget.spent - before)):
+                is_last = not self.budget.allows(plans_left * (self.budget.spent - before))
+                prices = (self.model.seconds(self._blocked_in_time(x)) for x in plans)
+                if is_last and any(seconds < self.xla_seconds / 2 for seconds in prices):
                     return self._pick_rival(plans)
         with self._as_rival() if plans else contextlib.nullcontext():
             plans.insert(0, plain := self._filled(draft))
