@@ -38,6 +38,7 @@ from stridewise.schedule.search import Search
 from stridewise.target import CPU_RATES, Target
 from stridewise.tile.jax import InputOutput, cutile_call
 from stridewise.tile.kernels import full_grid
+from stridewise.transform.partition import obstacle
 from stridewise.transform.tiles.batching import Batch
 from stridewise.xla.executables import Runnable
 from stridewise.xla.preparation import prepare
@@ -163,7 +164,21 @@ class Program:
                 require_same(results, wanted)
             except WrongResultError:
                 with self.types(), jax.disable_jit():
-                    require_same(results, self.python(*map(jnp.array, arguments)))
+                    wanted = self.python(*map(jnp.array, arguments))
+                self._excuse_lost_nans(results, wanted, arguments)
+                require_same(results, wanted)
+
+    def _excuse_lost_nans(self, results, wanted, arguments):
+        """XLA's largest `min` and `max` may drop a NaN, which the interpreter keeps, as we do."""
+        kinds = {
+            op.kind for x in self.function.walk() if x.kind is ops.reduce for op in x.regions[0].ops
+        }
+        pairs = zip(results, wanted, strict=True)
+        if kinds & {ops.minimum, ops.maximum} and any(
+            np.isnan(x).sum() > np.isnan(y).sum() for x, y in pairs
+        ):
+            require_same(results, self.interpret(*arguments))
+            raise InvalidProgramError("XLA drops a NaN in a reduction")
 
     def jitted(self, seed, **options):
         donated = random.Random(seed).choice([(), (), (0,), (0, 1)])
@@ -196,7 +211,9 @@ def on_guarded_cpu(source, seed):
 
 def through_passes(source, seed):
     """Nothing is scheduled or compiled, so this way is quick."""
-    program, target = Program(source), gpu.TARGET if seed % 3 == 0 else random_target(seed)
+    program = Program(source)
+    for_gpu = seed % 3 == 0 and not any(obstacle(op, on_gpu=True) for op in program.function.ops)
+    target = gpu.TARGET if for_gpu else random_target(seed)
     simplified = cpu.searching(program.function, target, verified).stager.function
     program.agrees_with_interpreter(functools.partial(interpret, simplified))
 
