@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy.ndimage import map_coordinates
-from planning import SERVER, loop_of, plan_for, planned, run, shaped
+from planning import SERVER, loop_of, plan_for, planned, run, shaped, with_layout
 from support import agrees, assert_close, noise
 
 from stridewise.ir import ops
 from stridewise.stages import terms
+from stridewise.stages.layout import Layout
 
 
 def test_a_loop_computes_an_outer_product_and_does_not_load_it():
@@ -171,3 +172,13 @@ def test_an_array_that_is_filled_row_by_row_is_stored_before_it_is_read_many_tim
 
     stages = [stage for group in plan_for(fn, shaped(8)).groups() for stage in group.stages]
     assert max(stages, key=lambda stage: stage.volume).cost < 10
+
+
+def test_short_reduced_axes_that_lie_end_to_end_are_one_row():
+    def fn(x):
+        return (x * x).max((1, 2, 3)), (x > 0).sum((2, 3))
+
+    plan = planned(fn, noise(40, 6, 7, 9), target=SERVER, schedule=with_layout(Layout(4, merge=9)))
+    stages = [stage for group in plan.groups() for stage in group.stages]
+    assert {stage.body.length for stage in stages if stage.reduces_row} == {378, 63}
+    assert max(stage.volume for stage in stages) == 40 * 6

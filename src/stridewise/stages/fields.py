@@ -27,7 +27,7 @@ from stridewise.stages import terms
 from stridewise.stages.bounds import reduced_bounds
 from stridewise.stages.fragments import fragmented_axes
 from stridewise.stages.stage import Stage, box_of, spans_of
-from stridewise.stages.terms import REDUCTION_VARIABLE, Choice, Read, Reduction, Source, Term
+from stridewise.stages.terms import REDUCTION_VARIABLE, Array, Choice, Read, Reduction, Source, Term
 from stridewise.target import Target
 
 
@@ -183,6 +183,16 @@ def _tidied(stage: Stage) -> Term:
     return terms.Transform(on_read=tidy)(stage.body)
 
 
+def _places(term: Term) -> Index:
+    """A term's expressions. For a read that stays inside an array, only its address matters."""
+    array, index = term.detail, term.exprs
+    if not (isinstance(term, Read) and isinstance(array, Array)):
+        return index
+    return (
+        (ix.flatten(index, array.shape),) if ix.in_bounds(index, array.shape) is ix.TRUE else index
+    )
+
+
 def _outlined(stage: Stage, made: dict[Hashable, Stage]) -> list[Stage]:
     """Move the elements of a row's reduction into stages of their own, if they have edges.
 
@@ -198,7 +208,7 @@ def _outlined(stage: Stage, made: dict[Hashable, Stage]) -> list[Stage]:
     rows, children = [], list(reduction.children)
     for k, masked in enumerate(reduction.elements):
         element = masked.children[0] if reduced_bounds(reduction) else masked
-        exprs = (x for term in terms.walk(element) for x in term.exprs)
+        exprs = (x for term in terms.walk(element) for x in _places(term))
         if element is not masked:  # A gather has no edges, and moving it would lose its mask.
             exprs = (x for x in exprs if not terms.is_data(x))
         if any(ix.slope(x, REDUCTION_VARIABLE) is None for x in exprs):

@@ -6,6 +6,7 @@
 3. Shorten that axis by one level of the tree, and go back to step 2 until none is left:
    - A short or stacked axis is written out. A product of matrices then gets multiply-adds, as in
      XLA.
+   - If the layout merges axes, a short one joins the next, if that is reduced too.
    - If the axis runs along memory, the lanes share each block of it, and are combined at the end.
    - If only a few elements lie between its places, they are merged into longer rows.
    - Otherwise each lane has its own total, over a block of rows.
@@ -17,7 +18,7 @@ then writes out the last sum. `x.sum(1)` is one pass along each row.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 
 from stridewise import index as ix
 from stridewise.analysis.combiners import commutative_kind
@@ -25,6 +26,7 @@ from stridewise.analysis.commutativity import commuting_argmax, may_reorder
 from stridewise.index import Expr, Shape
 from stridewise.ir import F32, F64, FLOATS, INTEGERS, Block, Op, ops, replaced
 from stridewise.limits import (
+    LONG_ROW,
     LONGEST_UNROLLED,
     MOST_CASES,
     MOST_FREE_OPS,
@@ -132,6 +134,14 @@ def reduce(
         if is_short and unrolled * extent <= MOST_UNROLLED:
             unrolled *= extent
             elements, shape = _unrolled(graph, combiner, elements, shape, axis, fuses=fuses)
+        elif (
+            commuting
+            and longest_merged > 1
+            and extent < LONG_ROW
+            and (outer := _continued(elements, order, axis, remaining)) is not None
+        ):
+            elements, shape = _merged(elements, shape, outer, axis)
+            combiner = commuting
         elif commuting and faster <= SHORT_ROW:
             elements, shape = _in_blocks(graph, commuting, elements, shape, axis, along_row=True)
         elif commuting and faster <= longest_merged and extent >= 2 * LONGEST_UNROLLED:
@@ -143,17 +153,49 @@ def reduce(
     return elements
 
 
+def _continued(
+    elements: Sequence[Term], order: Sequence[int], axis: int, reduced: Sequence[int]
+) -> int | None:
+    """The reduced axis that is next slower in memory than this one, if the two can be one row.
+
+    They cannot if a larger array varies along just one of them, as lanes would have to gather it.
+    """
+    place = order.index(axis) if axis in order else 0
+    if not place or (outer := order[place - 1]) not in reduced:
+        return None
+    both = {ix.axis_name(outer), ix.axis_name(axis)}
+    reads = (
+        x for x in _behind(elements, both) if isinstance(x, Read) and not _is_pointwise(x.detail)
+    )
+    return None if any(len(x.names & both) == 1 < len(x.names) for x in reads) else outer
+
+
+def _behind(elements: Sequence[Term], names: Set[str]) -> Iterator[Term]:
+    """The parts that depend on any of these variables, also behind a few elementwise ops."""
+    for _ in range(MOST_FREE_OPS):
+        parts = [x for x in terms.walk(*elements) if names & x.names]
+        yield from parts
+        elements = [terms.at(x.detail.body, x.exprs) for x in parts if _is_pointwise(x.detail)]
+
+
+def _merged(
+    elements: Sequence[Term], shape: Shape, outer: int, inner: int
+) -> tuple[Sequence[Term], Shape]:
+    """The same elements with two axes as one, at the place of the inner one."""
+    after = replaced(replaced(shape, outer, 1), inner, shape[outer] * shape[inner])
+    places = ix.unflatten(ix.position(after)[inner], (shape[outer], shape[inner]))
+    names = map(ix.axis_name, (outer, inner))
+    return [*map(terms.substitution(dict(zip(names, places, strict=True))), elements)], after
+
+
 def _is_stacked(elements: Sequence[Term], axis: int, extent: int) -> bool:
     """Whether most places along an axis have their own formula, as in `stack(neighbours).max(0)`.
 
     A loop would choose among all of those at each step, so writing it out adds no code.
     """
-    pending, exprs = [*elements] if extent <= MOST_CASES else [], list[Expr]()
     name = ix.axis_name(axis)
-    for _ in range(MOST_FREE_OPS):  # The stack may lie behind a few elementwise ops.
-        parts = [x for x in terms.walk(*pending) if name in x.names]
-        exprs += (x for part in parts for x in part.exprs if name in x.names and not x.is_affine)
-        pending = [terms.at(x.detail.body, x.exprs) for x in parts if _is_pointwise(x.detail)]
+    parts = _behind(elements if extent <= MOST_CASES else [], {name})
+    exprs = [x for part in parts for x in part.exprs if name in x.names and not x.is_affine]
     cuts = ix.cut_points([x for x in exprs if not terms.is_data(x)], name, range(extent))
     return 3 * len(cuts) >= 2 * (extent - 1)
 
