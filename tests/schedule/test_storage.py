@@ -162,3 +162,14 @@ def test_what_the_fields_of_a_merged_row_share_is_computed_once():
     plan = planned(fn, noise(9, 40), schedule=with_layout(Layout(unroll=2, merge=3)))
     slow = (x for x in stages_of(plan) if any(t.detail is ops.exponential for t in walk(x.body)))
     assert [stage.volume for stage in slow] == [9 * 40]
+
+
+def test_the_parts_of_a_stack_are_stored_by_the_loop_that_makes_them():
+    def fn(x):
+        stack = jnp.zeros((3, 7, 8, 20))
+        for k in range(7):
+            stack = stack.at[:, k].set(x := jnp.sin(x))
+        return stack
+
+    plan = planned(fn, noise(3, 8, 20), target=SERVER, schedule=with_layout(Layout(unroll=4)))
+    assert [group.extents for group in plan.groups()] == [(3, 8, 20)]

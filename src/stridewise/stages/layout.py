@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from stridewise import index as ix
 from stridewise.index import Index, Shape
 from stridewise.limits import LARGE, SHORT_ROW, TINY
-from stridewise.stages.terms import SLOW, Choice, Func, Read, Reduction, Term, walk
+from stridewise.stages.terms import SLOW, Choice, Func, Read, Reduction, Term, at, walk
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,22 @@ class Layout:
     lines_last: bool = False
 
 
+def _is_stack(body: Term, name: str, extent: int) -> bool:
+    """Whether a variable does nothing but choose among as many values as it has places."""
+    pending, parts = [body], 0
+    while pending and parts <= 2 * extent:
+        term = pending.pop()
+        if name not in term.names:
+            parts += 1
+        elif isinstance(term, Choice) and term.exprs[0].names == {name}:
+            pending += term.children
+        elif isinstance(term.detail, Func) and isinstance(term.detail.body, Choice):
+            pending.append(at(term.detail.body, term.exprs))
+        else:
+            return False
+    return not pending and parts >= extent
+
+
 class ShortAxes:
     """Chooses the axes to unroll in each array that a block stores.
 
@@ -127,6 +143,8 @@ class ShortAxes:
 
     In `f * f.sum(0)` for `f` of 9 x 500 x 500, the sum is spread along the first axis. So the nine
     planes become nine stages of one loop, which computes the sum once.
+
+    A somewhat longer axis is unrolled if it only stacks separate values, as that adds no code.
     """
 
     def __init__(self, longest: int) -> None:
@@ -142,6 +160,9 @@ class ShortAxes:
         wanted = self._wanted(body, shape)
         if len(shape) > 1 and shape[-1] <= min(SHORT_ROW, self._longest):
             wanted.add(len(shape) - 1)
+        if self._longest >= SHORT_ROW and math.prod(shape) >= LARGE:
+            longer = (k for k, n in enumerate(shape[:-1]) if self._longest < n <= 2 * SHORT_ROW)
+            wanted.update(k for k in longer if _is_stack(body, ix.axis_name(k), shape[k]))
         chosen: list[int] = []
         most = max(2 * self._longest, min(self._longest**2, TINY))
         for axis in sorted(wanted, key=lambda k: (shape[k], -k)):
