@@ -83,6 +83,7 @@ def test_some_back_end_has_code_for_each_op_that_reaches_one():
         collectives.shard_number,
         collectives.exchange,
         collectives.all_gather,
+        collectives.all_reduce,
         sliced,
     }
     becomes_loops |= {kind for kind in KINDS.values() if kind.sources}

@@ -211,6 +211,9 @@ MESSAGE = 1e-4
 # Shards with different code each get a copy of a segment. Walls on a 2-D mesh need nine, and a
 # source or a probe needs one more.
 MOST_VARIANTS = 12
+# If all shards' parts of a sum have more bytes than this, they are added up on the way. Below it a
+# collective costs little more than its latency, and gathering takes fewer steps.
+LARGEST_GATHER = 1 << 18
 LONGEST_ROUND = 128  # Deep halos serve at most this many trips, by when a message costs little.
 MOST_VISITS = 100_000  # The search for their depth goes through at most this many ops of shards.
 MOST_DIVISIONS = 8  # A sharded function is divided at most this often, around ops that fail.

@@ -138,11 +138,12 @@ SPELLINGS: dict[OpKind, Callable[[Op], Spelling]] = {
     ops.dot: _dot,
     ops.gather: _gather,
     ops.scatter: _scatter,
+    ops.sort: lambda op: ("sort", {"dimension": f"{op['axis']} : i64", "is_stable": "true"}),
 }
 
 
 def can_write(kind: OpKind) -> bool:
-    return kind in SPELLINGS or kind is ops.convolution
+    return kind in SPELLINGS or kind in (ops.convolution, ops.fft)
 
 
 def write(
@@ -167,6 +168,9 @@ def write(
         if op.kind is ops.convolution:
             handles[op.result] = _convolution(op, [handles[x] for x in op.operands])
             continue
+        if op.kind is ops.fft:
+            handles.update(zip(op.results, _fft(op, handles), strict=True))
+            continue
         name, attributes = SPELLINGS[op.kind](op)
         new = ir.Operation.create(
             f"stablehlo.{name}",
@@ -176,14 +180,53 @@ def write(
             regions=len(op.regions),
             loc=op.origin.outermost.location if in_their_places and op.origin else None,
         )
-        for ours, theirs in zip(op.regions, new.regions, strict=True):
-            entry = theirs.blocks.append(*types_of(ours.arguments))
-            handles.update(zip(ours.arguments, entry.arguments, strict=True))
-            with ir.InsertionPoint(entry):
-                results = write(ours, handles, special, in_their_places=in_their_places)
-                ir.Operation.create("stablehlo.return", operands=results)
+        write_regions(op, new, handles, special, in_their_places=in_their_places)
         handles.update(zip(op.results, new.results, strict=True))
     return [handles[result] for result in block.results]
+
+
+def write_regions(
+    op: Op,
+    new: Any,
+    handles: dict[Value, Any],
+    special: Special | None = None,
+    *,
+    in_their_places: bool = False,
+) -> None:
+    """Fill the empty regions of an MLIR op with those of ours, as `write` would."""
+    for ours, theirs in zip(op.regions, new.regions, strict=True):
+        entry = theirs.blocks.append(*types_of(ours.arguments))
+        handles.update(zip(ours.arguments, entry.arguments, strict=True))
+        with ir.InsertionPoint(entry):
+            results = write(ours, handles, special, in_their_places=in_their_places)
+            ir.Operation.create("stablehlo.return", operands=results)
+
+
+def _fft(op: Op, handles: Mapping[Value, Any]) -> list[Any]:
+    """StableHLO transforms the last axes, and takes complex numbers where we take their parts."""
+    rank, kind = len(op.operands[0].shape), "I" * op["inverse"] + "R" * bool(op["real"]) + "FFT"
+    assert op["axes"] == tuple(range(rank - len(op["axes"]), rank))
+
+    def joined_type(parts: Sequence[Value]) -> list[Any]:
+        dtype = np.result_type(parts[0].dtype, np.complex64) if parts[1:] else parts[0].dtype
+        return types_of([Value(TileType(parts[0].shape, dtype))])
+
+    operands = [handles[x] for x in op.operands]
+    if operands[1:]:
+        operands = ir.Operation.create(
+            "stablehlo.complex", joined_type(op.operands), operands
+        ).results
+    attributes = {
+        "fft_type": ir.Attribute.parse(f"#stablehlo<fft_type {kind}>"),
+        "fft_length": ir.Attribute.parse(_array(ops.signal_shape(op)[op["axes"][0] :])),
+    }
+    new = ir.Operation.create(
+        "stablehlo.fft", joined_type(op.results), [*operands], attributes
+    ).result
+    if len(op.results) == 1:
+        return [new]
+    types = types_of(op.results[:1])
+    return [ir.Operation.create(f"stablehlo.{x}", types, [new]).result for x in ("real", "imag")]
 
 
 def _convolution(op: Op, operands: Sequence[Any]) -> Any:

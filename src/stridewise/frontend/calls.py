@@ -85,9 +85,14 @@ def is_fully_manual(computation: Any) -> bool:
     module = computation
     while module.parent is not None:
         module = module.parent
-    meshes = [str(op.attributes["mesh"]) for op in _children(module) if op.name == "sdy.mesh"]
     shardings = str(computation.attributes["in_shardings"]) + str(
         computation.attributes["out_shardings"]
     )
+    named = {a or b for a, b in _SYMBOL.findall(shardings)}
+    meshes = [
+        str(op.attributes["mesh"])
+        for op in _children(module)
+        if op.name == "sdy.mesh" and (op.attributes["sym_name"].value in named or not named)
+    ]
     axes = re.findall(r'"([^"]*)"=(\d+)', shardings if "mesh<" in shardings else " ".join(meshes))
     return all(name in manual or size == "1" for name, size in axes)

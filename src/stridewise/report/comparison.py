@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from stridewise.xla.lowering import suspended
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 1000
 SECONDS = 1.0  # of timing, once the fewest rounds are done
+SHARED_ROUNDS = 10  # of timing, if there are several processes
 TRIALS = 8  # sets of random inputs that a rewritten function is checked on
 
 
@@ -61,12 +63,22 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
 
 def race(ours: Callable[[], Any], xla: Callable[[], Any]) -> Comparison:
     difference = largest_difference(ours(), xla())
-    rounds: list[tuple[float, float]] = []
-    deadline = time.perf_counter() + SECONDS
-    while len(rounds) < (MOST_ROUNDS if time.perf_counter() < deadline else FEWEST_ROUNDS):
-        rounds.append((_timed(ours), _timed(xla)))
+    numbers = itertools.islice(timing_rounds(SECONDS, FEWEST_ROUNDS), MOST_ROUNDS)
+    rounds = [(_timed(ours), _timed(xla)) for _ in numbers]
     our_times, xla_times = zip(*rounds, strict=True)
     return Comparison(statistics.median(our_times), statistics.median(xla_times), difference)
+
+
+def timing_rounds(seconds: float, fewest: int) -> Iterator[int]:
+    """Count from 1 for so long. Several processes must make equally many calls, or one would wait
+    for ever in a collective, so they go by no clock.
+    """
+    if jax.process_count() > 1:
+        seconds, fewest = 0, SHARED_ROUNDS
+    deadline = time.perf_counter() + seconds
+    return itertools.takewhile(
+        lambda number: number <= fewest or time.perf_counter() < deadline, itertools.count(1)
+    )
 
 
 def _timed(call: Callable[[], Any]) -> float:
@@ -89,8 +101,12 @@ def largest_difference(got: Any, want: Any) -> float:
 
 
 def _numbers(array: Any) -> Any:
-    is_key = jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(array) if is_key else array)
+    """An array's elements, or this process's share of them if it cannot see all."""
+    if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    if getattr(array, "is_fully_addressable", True):
+        return np.asarray(array)
+    return np.array([shard.data for shard in array.addressable_shards])
 
 
 def verify_rewrite(before: str | bytes, after: str, file: str) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from stridewise.errors import UnsupportedError
 from stridewise.pipeline.options import Options
 from stridewise.report import hlo, rates, xla_trace
+from stridewise.report.comparison import timing_rounds
 from stridewise.report.table import Profile, Row, by_line
 from stridewise.report.timers import TimedKernels
 from stridewise.runtime import bridge
@@ -76,7 +77,7 @@ def _measure(call: Callable[[], Any], kernels: TimedKernels, text: str, memory: 
     jax.block_until_ready(call())  # the first call also pays for its pages
     kernels.reset()
     start, calls = time.perf_counter(), 0
-    while not calls or time.perf_counter() < start + SECONDS:
+    for _ in timing_rounds(SECONDS, 1):
         jax.block_until_ready(call())
         calls += 1
     seconds = (time.perf_counter() - start) / calls

@@ -90,7 +90,7 @@ class _Divider:
                 try:
                     done[region] = self._localized(region)
                 except NotLocalError as error:
-                    members = [*Block(ops=region.ops).walk()]
+                    members = region.body.walk()
                     culprits = [op for op in members if error.op and op.origin is error.op.origin]
                     self._blamed |= dict.fromkeys(culprits if attempts_left else (), error.reason)
                     left.append(Left(max(region.ops, key=_size), error.reason))
@@ -131,7 +131,7 @@ def _objection(op: Op, layouts: Mapping[Value, Layout]) -> str:
     if not stablehlo.can_write(op.kind):
         return "we do not divide this op among shards"
     if not all(x in layouts for x in (*op.inputs(), *op.results)):
-        return "its sharding is not along whole axes of one mesh"
+        return "it has no single sharding along whole axes of one mesh"
     if op.origin.name == "sdy.sharding_constraint":
         before, after = layouts[op.operands[0]], layouts[op.result]
         if any(before) and before != after:
@@ -173,10 +173,14 @@ def _replace(
             regions=1,
         )
         entry = manual.regions[0].blocks.append(*stablehlo.types_of(local.arguments))
-        with ir.InsertionPoint(entry):
-            inner = dict(zip(local.arguments, entry.arguments, strict=True))
-            results = stablehlo.write(local, inner, _COLLECTIVES, in_their_places=True)
-            ir.Operation.create("sdy.return", operands=results)
+        try:
+            with ir.InsertionPoint(entry):
+                inner = dict(zip(local.arguments, entry.arguments, strict=True))
+                results = stablehlo.write(local, inner, _COLLECTIVES, in_their_places=True)
+                ir.Operation.create("sdy.return", operands=results)
+        except Exception:
+            manual.erase()  # XLA runs the region after a fault, so the module must stay valid.
+            raise
         for value, result in zip(region.outputs, manual.results, strict=True):
             new = fitted(result, even(value), value.tile)
             stablehlo.replace_uses_from(handles[value], new, before)
@@ -187,14 +191,16 @@ def _collective(name: str, table: str, **more: Callable[[], Any]) -> Callable[..
     """The writer of a collective, whose attribute `table` lists the shards that take part."""
 
     def write(op: Op, operands: list[Any], types: list[Any]) -> Sequence[Any]:
-        (shards,) = op.attributes.values()
+        (shards,), regions = op.attributes.values(), len(op.regions)
         attributes = {
             table: ir.DenseIntElementsAttr.get(np.array(shards, np.int64)),
             "channel_handle": ir.Attribute.parse("#stablehlo.channel_handle<handle = 1, type = 1>"),
             _COLLECTIVE: ir.UnitAttr.get(),
             **{key: make() for key, make in more.items()},
         }
-        return [*ir.Operation.create(f"stablehlo.{name}", types, operands, attributes).results]
+        new = ir.Operation.create(f"stablehlo.{name}", types, operands, attributes, regions=regions)
+        stablehlo.write_regions(op, new, {})
+        return [*new.results]
 
     return write
 
@@ -216,5 +222,8 @@ _COLLECTIVES: stablehlo.Special = {
         "replica_groups",
         all_gather_dim=lambda: ir.Attribute.parse("0 : i64"),
         use_global_device_ids=ir.UnitAttr.get,
+    ),
+    collectives.all_reduce: _collective(
+        "all_reduce", "replica_groups", use_global_device_ids=ir.UnitAttr.get
     ),
 }

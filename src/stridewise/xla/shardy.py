@@ -64,17 +64,21 @@ def mesh_of(function: Any) -> NamedMesh | None:
 
 
 def layouts_of(function: Any, program: Block, mesh: NamedMesh) -> dict[Value, Layout]:
-    """The layout of each value of the program read from a function, if it is a plain one."""
-    module, found = _module_of(function.operation), dict[Value, Layout]()
+    """The layout of each value of the program read from a function, if it is a plain one.
+
+    There are none if the function is called with several shardings, as it has only one body.
+    """
+    # None is for a sharding that we cannot express. To guess a layout would move that array.
+    module, found = _module_of(function.operation), dict[Value, Layout | None]()
     symbols = {x.symbol for x in _meshes(module) if x[1:] == mesh[1:]}
     sources = {op: k for k, op in enumerate((function.operation, *frontend.nested_ops(function)))}
-    shardings = _propagated(module, sources)
+    if (shardings := _propagated(module, sources)) is None:
+        return {}
 
     def note(value: Value, sharding: Any) -> None:
         if isinstance(value.type, TileType):
             layout = _layout(sharding, value, symbols, mesh.names)
-            if layout is not None:
-                found[value] = mesh.mesh.without_idle_axes(value.shape, layout)
+            found[value] = layout and mesh.mesh.without_idle_axes(value.shape, layout)
 
     for k, value in enumerate(program.arguments):
         for sharding in shardings.get(-1 - k, []):
@@ -82,12 +86,20 @@ def layouts_of(function: Any, program: Block, mesh: NamedMesh) -> dict[Value, La
     for _, group in itertools.groupby(_in_order(program), lambda op: op.origin.outermost):
         *inner, last = group  # One op of the source may have become several.
         source = last.origin.outermost
-        own = [source.attributes["sharding"]] if source.name == _CONSTRAINT else None
+        own = [source.attributes["sharding"]] if _is_closed_constraint(source) else None
         for pair in zip(last.results, own or shardings.get(sources[source], []), strict=False):
             note(*pair)
         for op in (*inner, last):
             _infer(op, last, found)
-    return found
+    return {value: layout for value, layout in found.items() if layout is not None}
+
+
+def _is_closed_constraint(op: Any) -> bool:
+    """Whether an op is a `with_sharding_constraint` that leaves no axis unconstrained."""
+    if op.name != _CONSTRAINT:
+        return False
+    dimensions = sdy.TensorShardingAttr(op.attributes["sharding"]).dimension_shardings
+    return all(sdy.DimensionShardingAttr(x).is_closed for x in dimensions)
 
 
 def _in_order(block: Block) -> Iterator[Op]:
@@ -97,7 +109,7 @@ def _in_order(block: Block) -> Iterator[Op]:
         yield from _in_order(region)
 
 
-def _infer(op: Op, last: Op, found: dict[Value, Layout]) -> None:
+def _infer(op: Op, last: Op, found: dict[Value, Layout | None]) -> None:
     """Give a layout to what Shardy has not seen: arguments of regions, and steps of a translation.
 
     The layout of a value that is neither an input nor a result only guides choices: any is right.
@@ -123,16 +135,20 @@ def _layout(sharding: Any, value: Value, symbols: set[str], names: Sequence[str]
     sharding = sdy.TensorShardingAttr(sharding)
     dimensions = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
     axes = [[*map(sdy.AxisRefAttr, dimension.axes)] for dimension in dimensions]
-    is_ours = str(sharding.mesh_or_ref).removeprefix("@") in symbols or not any(axes)
-    if not is_ours or "unreduced" in str(sharding) or any(x.sub_axis_info for y in axes for x in y):
+    if sharding.unreduced_axes or any(x.sub_axis_info for each in axes for x in each):
+        return None
+    if not any(axes):  # A callback's result is on one device, and its sharding lists no dimensions.
+        return ((),) * len(value.shape)
+    if str(sharding.mesh_or_ref).removeprefix("@") not in symbols:
         return None
     return tuple(tuple(names.index(axis.name) for axis in each) for each in axes)
 
 
-def _propagated(module: Any, sources: dict[Any, int]) -> dict[int, list[Any]]:
+def _propagated(module: Any, sources: dict[Any, int]) -> dict[int, list[Any]] | None:
     """The shardings of the results of these ops, by their numbers.
 
-    Op 0 is the function, and its arguments count down from -1.
+    Op 0 is the function, and its arguments count down from -1. Shardy copies a function for each
+    of its callers. If the arguments of those copies differ, the result is None.
     """
     for op, number in sources.items():
         op.attributes[_NUMBER] = _number(number)
@@ -140,10 +156,12 @@ def _propagated(module: Any, sources: dict[Any, int]) -> dict[int, list[Any]]:
     for op in sources:
         del op.attributes[_NUMBER]
     try:
-        _expose_arguments(next(x for x in frontend.nested_ops(copy) if _NUMBER in x.attributes))
+        _expose(next(x for x in frontend.nested_ops(copy) if _NUMBER in x.attributes))
         passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(copy)
         tagged = (op for op in frontend.nested_ops(copy) if _NUMBER in op.attributes)
-        return {op.attributes[_NUMBER].value: _shardings(op) for op in tagged}
+        pairs = [(op.attributes[_NUMBER].value, _shardings(op)) for op in tagged]
+        found = dict(pairs)
+        return found if all(str(found[k]) == str(own) for k, own in pairs if k < 0) else None
     finally:
         copy.erase()
 
@@ -152,17 +170,24 @@ def _number(number: int) -> Any:
     return ir.IntegerAttr.get(ir.IndexType.get(), number)
 
 
-def _expose_arguments(function: Any) -> None:
-    """Shardy may rebuild a function, so pass each argument through an op that it will keep."""
+def _expose(function: Any) -> None:
+    """Shardy rebuilds functions and drops constraints, so number their values on ops it keeps."""
+
+    def pass_through(value: Any, number: Any, place: Any) -> None:
+        if isinstance(frontend.type_of(value.type), TileType):
+            marks = {_NUMBER: number}
+            op = ir.Operation.create(
+                "stablehlo.maximum", [value.type], 2 * [value], marks, ip=place
+            )
+            value.replace_all_uses_except(op.result, op)
+
     block = function.regions[0].blocks[0]
     for k, argument in enumerate(block.arguments):
-        if isinstance(frontend.type_of(argument.type), TileType):
-            with ir.InsertionPoint.at_block_begin(block):
-                marks = {_NUMBER: _number(-1 - k)}
-                op = ir.Operation.create(
-                    "stablehlo.maximum", [argument.type], 2 * [argument], marks
-                )
-            argument.replace_all_uses_except(op.result, op)
+        pass_through(argument, _number(-1 - k), ir.InsertionPoint.at_block_begin(block))
+    for op in [*frontend.nested_ops(function)]:
+        if op.name == _CONSTRAINT and not _is_closed_constraint(op):
+            pass_through(op.result, op.attributes[_NUMBER], ir.InsertionPoint.after(op))
+            del op.attributes[_NUMBER]
 
 
 def _shardings(op: Any) -> list[Any]:

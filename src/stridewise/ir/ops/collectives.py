@@ -23,3 +23,5 @@ shard_number = OpKind("shard_number", lambda: TileType((), I32), _alone)
 exchange = OpKind("exchange", lambda tile, pairs: tile, _alone)
 # Each shard of a group gets the tiles of all, in the group's order, joined along their first axis.
 all_gather = OpKind("all_gather", _infer_all_gather, _alone)
+# Each shard of a group gets the same tile: those of all, combined by the region in any order.
+all_reduce = OpKind("all_reduce", lambda tile, groups, regions: tile, _alone)

@@ -13,10 +13,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from stridewise.analysis.combiners import commutative_kind, identity
 from stridewise.analysis.independence import operand_axes
 from stridewise.index import Shape
-from stridewise.ir import I32, Op, OpKind, Value, constant_of, ops, replaced
+from stridewise.ir import COMPLEX, I32, Op, OpKind, Value, constant_of, ops, replaced
 from stridewise.transform.batches.batch_axis import copied_regions, resized
+from stridewise.transform.building import window as window_of
 from stridewise.transform.sharding.builder import ShardBuilder
 from stridewise.transform.sharding.layouts import Box, Window, shape_of, whole
 
@@ -134,6 +136,27 @@ def _iota(op: Op, box: Box) -> tuple[Box, Piece]:
         return [b.convert(b(ops.add, places, first), dtype)]
 
     return box, Piece([], build)
+
+
+@_rule(ops.constant)
+def _constant(op: Op, box: Box) -> tuple[Box, Piece]:
+    """The place in a table is a parameter, or else each shard would need a program of its own."""
+
+    def build(b: ShardBuilder) -> list[Value]:
+        tile = b(ops.constant, **op.attributes)
+        for axis, window in enumerate(box):
+            if not window.is_whole:
+                runs = [window_of(b, tile, axis, b.parameter(x.start), x.size) for x in window.runs]
+                tile = b.concatenate(runs, axis)
+        return [tile]
+
+    return box, Piece([], build)
+
+
+@_rule(ops.sort)
+def _sort(op: Op, box: Box) -> tuple[Box, Piece]:
+    made = replaced(box, op["axis"], whole(op.results[0].shape)[op["axis"]])
+    return made, _again(op, [made] * len(op.operands))
 
 
 def _spanned(window: Window, extent: int, first: int, step: int = 1, width: int = 1) -> Window:
@@ -294,12 +317,20 @@ def factor_axes(dot: Op) -> list[Shape]:
     return ops.dot_axes((len(a.shape), len(b.shape)), dot["batch"], dot["contracted"])
 
 
-def product(op: Op, domain: Box) -> Piece:
-    return _again(op, [tuple(domain[axis] for axis in axes) for axes in factor_axes(op)])
+def product(op: Op, domain: Box, **changed: Any) -> Piece:
+    reads = [tuple(domain[axis] for axis in axes) for axes in factor_axes(op)]
+    return _again(op, reads, **changed)
 
 
 def reduction(op: Op, domain: Box) -> Piece:
-    return _again(op, [domain] * len(op.results))
+    """Part of a reduction. It starts from the identity if we know one, so that the initial value
+    counts only once, when the parts are combined.
+    """
+    piece, dtype = _again(op, [domain] * len(op.results)), op.results[0].dtype
+    if not (kind := commutative_kind(op.regions[0])) or (dtype in COMPLEX and kind is not ops.add):
+        return piece
+    start = identity(kind, dtype)
+    return Piece(piece.reads[:1], lambda b, x: piece.build(b, x, b.constant(start, dtype)))
 
 
 @_rule(ops.reshape)

@@ -4,6 +4,7 @@ Each shard makes a small part. All shards gather all parts, and combine them in 
 they agree to the bit, and take the same way through any loop that tests the result.
 
 - A reduction or a product that sums over a sharded axis has a partial result from each shard.
+  Large sums, such as the gradient of a matrix of weights, are added up on the way instead.
 - A *probe*, such as `u[100, 7]`, comes from the shard that owns it. The others send zeros.
 
 `u[1]` in `u.at[0].set(u[1])` is no probe, because only the shard that has it needs it.
@@ -16,10 +17,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from stridewise.analysis.combiners import reduced_by
+from stridewise.analysis.combiners import commutative_kind, reduced_by
 from stridewise.analysis.commutativity import may_reorder
 from stridewise.index import Shape
-from stridewise.ir import BOOL, Block, Builder, Op, Value, ops
+from stridewise.ir import BF16, BOOL, F16, F32, Block, Builder, Op, TileType, Value, ops
 from stridewise.limits import FAR
 from stridewise.transform.batches.batch_axis import copied_regions
 from stridewise.transform.building import element
@@ -35,10 +36,15 @@ class Collection(NamedTuple):
 
     axes: tuple[int, ...]
     layout: Layout  # of the results, and of each part
+    types: Sequence[TileType]  # of a shard's parts, one for each result
     part: Callable[[int], Piece]  # by shard
     # Takes a builder, the parts stacked along a first axis, and the values that it `needs`.
     combine: Callable[[Builder, Sequence[Value], Sequence[Value]], Sequence[Value]]
     needs: Sequence[Value] = ()
+    is_sum: bool = False  # If so, `combine` also takes a stack of just the parts' total.
+
+    def gathered_bytes(self, mesh: Mesh) -> int:
+        return mesh.count(self.axes) * sum(x.nbytes for x in self.types)
 
 
 def _padded(piece: Piece, shape: Shape) -> Piece:
@@ -102,13 +108,17 @@ class Collector:
         return {k for axis, (axes, n) in cuts if axis not in kept and n >= FAR for k in axes}
 
     def _summed(self, op: Op) -> Collection | None:
+        dtypes = [x.dtype for x in op.results]
         if op.kind is ops.reduce:
             shape, layout = op.operands[0].shape, self.layouts[op.operands[0]]
             summed, partial = op["axes"], boxes.reduction
         elif op.kind is ops.dot:
             shape = boxes.domain_of(op)
             layout = self._layout_of_product(op, len(shape))
-            summed, partial = range(len(op.result.shape), len(shape)), boxes.product
+            summed = range(len(op.result.shape), len(shape))
+            # A product of 16-bit floats is rounded only once, as it is on one device.
+            dtypes = [F32 if x in (F16, BF16) else x for x in dtypes]
+            partial = functools.partial(boxes.product, dtype=dtypes[0])
         else:
             return None
         if not (axes := tuple(k for axis in sorted(summed) for k in layout[axis])):
@@ -122,7 +132,9 @@ class Collector:
             return _padded(partial(op, self.mesh.owned(shard, shape, layout)), local)
 
         needs = op.inputs()[len(op.results) :] if op.kind is ops.reduce else ()
-        return Collection(axes, kept, part, functools.partial(_combined, op), needs)
+        adds = op.kind is ops.dot or commutative_kind(op.regions[0]) is ops.add
+        types, combine = [TileType(local, x) for x in dtypes], functools.partial(_combined, op)
+        return Collection(axes, kept, types, part, combine, needs, adds and dtypes[0] != BOOL)
 
     def _layout_of_product(self, dot: Op, rank: int) -> Layout:
         """The larger factor's cuts, and those of the other that go with them."""
@@ -142,7 +154,8 @@ class Collector:
         if not axes or not result.tile.size:
             return None
         mesh, layout = self.mesh, self.layouts[result]
-        if FAR * result.tile.size > source.tile.size > FAR * mesh.count(axes):
+        count = mesh.count(axes)  # Each shard receives a part from so many.
+        if max(FAR, 2 * count) * result.tile.size > source.tile.size > FAR * count:
             return None  # To send so much would be to gather the array.
         owner, local = self._owner(op, source, axes), mesh.local_shape(result.shape, layout)
 
@@ -151,7 +164,8 @@ class Collector:
                 return own_part(mesh, result, layout, shard)
             return Piece([], lambda b: [b.constant(0, result.dtype, local)])
 
-        return Collection(axes, layout, part, lambda b, xs, _: [element(b, xs[0], 0, owner)])
+        types = [TileType(local, result.dtype)]
+        return Collection(axes, layout, types, part, lambda b, xs, _: [element(b, xs[0], 0, owner)])
 
     def _owner(self, op: Op, source: Value, axes: tuple[int, ...]) -> int:
         """The place along these axes of the shard that has the middle of what a probe reads."""
@@ -171,7 +185,8 @@ def _combined(
 ) -> Sequence[Value]:
     if op.kind is ops.dot:
         kind = ops.or_ if op.result.dtype == BOOL else ops.add
-        return [reduced_by(b, kind, parts[0], b.constant(0, op.result.dtype), (0,))]
+        total = reduced_by(b, kind, parts[0], b.constant(0, parts[0].dtype), (0,))
+        return [b.convert(total, op.result.dtype)]
     count = len(parts)
     captured: Mapping[Value, Value] = dict(zip(op.inputs()[count:], needs, strict=True))
     regions = copied_regions(b, op, {**captured})

@@ -23,7 +23,7 @@ from typing import NamedTuple, TypeAlias
 
 from stridewise.analysis.induction import constant_trips
 from stridewise.ir import I32, Block, Builder, Op, TileType, Value, ops
-from stridewise.limits import LONGEST_ROUND, MOST_VISITS, WORTHWHILE
+from stridewise.limits import LARGEST_GATHER, LONGEST_ROUND, MOST_VISITS, WORTHWHILE
 from stridewise.transform.building import element, with_window
 from stridewise.transform.sharding.boxes import Piece
 from stridewise.transform.sharding.builder import ShardBuilder
@@ -169,6 +169,7 @@ class DeepLocalizer(Localizer):
             LONGEST_ROUND, MOST_VISITS // visits, LONGEST_ROUND if trips is None else trips
         )
         sizes = [x.dtype.itemsize for x in split.loop.results]
+        piled = sum(self.collections[op].gathered_bytes(self.mesh) for op in split.cuts)
         best, lowest, owned = None, math.inf, 0.0
         for depth, (boxes, messages) in zip(
             range(deepest + 1), self._growing(split, scope), strict=False
@@ -180,6 +181,8 @@ class DeepLocalizer(Localizer):
             seconds = self._prices.of_trip(max(depth, 1), messages, owned, held)
             if not messages or (best and WORTHWHILE * seconds > lowest):
                 break
+            if depth * piled > max(owned, LARGEST_GATHER):
+                break  # The piles of a round would take more memory than the arrays.
             # Only a count that is known lets the inner loop have one body.
             seconds /= WORTHWHILE**2 if trips and depth and trips % depth else 1
             if seconds <= lowest:
@@ -261,7 +264,7 @@ class DeepLocalizer(Localizer):
         """A shard's own boxes of the stepped carries after a round, and then its piles of parts."""
         trip, arguments = self._trip(split, shard, boxes), split.body.arguments
         outer = [read for read in trip.reads if read[0] not in arguments]
-        parts = [self.local_type(x) for op in split.cuts for x in op.results]
+        parts = [x for op in split.cuts for x in self.collections[op].types]
         reads = [*((starts[k], box) for k, box in boxes.items()), *outer]
 
         def build(b: ShardBuilder, *given: Value) -> list[Value]:

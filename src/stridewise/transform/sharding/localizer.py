@@ -18,13 +18,14 @@ from typing import TypeAlias
 
 from stridewise.ir import Block, Op, TileType, Value, is_integral, ops, remove_dead
 from stridewise.ir.ops import collectives
+from stridewise.limits import LARGEST_GATHER
 from stridewise.transform.sharding.boxes import Piece
 from stridewise.transform.sharding.collections import Collection, Collector, own_part
 from stridewise.transform.sharding.dataflow import Dataflow, read_as
 from stridewise.transform.sharding.halos import Held
 from stridewise.transform.sharding.layouts import Layout, Mesh, NotLocalError, axes_of
 from stridewise.transform.sharding.restriction import restricted, values_of
-from stridewise.transform.sharding.segments import SegmentBuilder
+from stridewise.transform.sharding.segments import SegmentBuilder, halos_of
 
 SCALAR: Layout = ()
 Scope: TypeAlias = dict[Value, Held]
@@ -93,9 +94,14 @@ class Localizer:
             scope.update(self.holding(op.results, results, op.results))
 
     def gathered(self, op: Op, part: Value) -> Value:
-        """The parts of a collection from all shards, stacked along a first axis."""
-        groups = self.mesh.groups(self.collections[op].axes)
-        return self.b(collectives.all_gather, self.b.reshape(part, (1, *part.shape)), groups=groups)
+        """The parts of a collection from all shards, or their total, along a new first axis."""
+        b, collection = self.b, self.collections[op]
+        groups, part = self.mesh.groups(collection.axes), b.reshape(part, (1, *part.shape))
+        if not collection.is_sum or len(groups[0]) * part.tile.nbytes <= LARGEST_GATHER:
+            return b(collectives.all_gather, part, groups=groups)
+        with b.region(2 * [TileType((), part.dtype)]) as adds:
+            adds.results = [b(ops.add, *adds.arguments)]
+        return b(collectives.all_reduce, part, regions=[adds], groups=groups)
 
     def combine(self, op: Op, parts: Sequence[Value], scope: Scope) -> None:
         collection = self.collections[op]
@@ -177,8 +183,25 @@ class Localizer:
         except NotLocalError as error:
             mixing = (op for own in excessive for op in own)
             sharded = (op for op in mixing if any(any(self.layouts[x]) for x in op.inputs()))
-            error.op = next(sharded, None)
+            error.op = next(sharded, None) or next(filter(self._reads_far, cone), None)
             raise
+
+    def _reads_far(self, op: Op) -> bool:
+        """Whether an op is not local even if its inputs are stored, as the `T` in `u + u.T`."""
+        reads = []
+        for shard in self.mesh.shards:
+            goals = [own_part(self.mesh, x, self.layouts[x], shard) for x in op.results]
+            reads.append(restricted([op], goals)[0].reads)
+        if not any(any(self.layouts[x]) for x in op.results):
+            # Perhaps only its owner needs such a result, as with `u[0]`. So blame only an op that
+            # no shard can run, because it takes all of a sharded axis.
+            axes = (pair for x, box in reads[0] for pair in zip(box, self.layouts[x], strict=True))
+            return any(window.is_whole and cuts for window, cuts in axes)
+        try:
+            halos_of(self.mesh, reads, self.layouts)
+        except NotLocalError:
+            return True
+        return False
 
     def _branch(self, op: Op, scope: Scope) -> Sequence[Value]:
         (choice,), layouts = self._tiles(op.operands, [()], [], scope), self._layouts(op.results)
