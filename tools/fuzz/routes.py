@@ -129,6 +129,8 @@ ROUTES = {
     "stencils/shards": Route(3, functools.partial(random_stencil, elements=6000), on_shards),
     "grids/shards": Route(3, random_time_loop, on_shards),
     "composites/shards": Route(1, random_composites, on_shards),
+    "sorts/shards": Route(1, random_sorts, on_shards),
+    "spectra/shards": Route(1, random_spectra, on_shards),
     "mixed/jit": Route(4, functools.partial(random_program, mixed=True), paths.under_jit),
     "large/jit": Route(1, functools.partial(random_program, elements=4 << 20), paths.as_shipped),
     "calls/ways": Route(5, calls.random_calls, calls.by_any_way_in),

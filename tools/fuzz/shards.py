@@ -11,7 +11,7 @@ import numpy as np
 import stridewise as sw
 from fuzz.paths import InvalidProgramError, Program, WrongResultError, require_same
 from stridewise.pipeline.regions import Candidate
-from stridewise.transform.sharding import deep_halos
+from stridewise.transform.sharding import deep_halos, localizer
 
 MESHES = (2,), (2,), (3,), (4,), (8,), (2, 2), (2, 3)
 
@@ -55,7 +55,8 @@ def on_shards(source, seed):
     reason = "XLA is quicker to compile" if seed % 8 else ""
     declined = mock.patch.object(Candidate, "reason_to_decline", lambda *_: reason)
     rounds = mock.patch.object(deep_halos, "LONGEST_ROUND", rng.choice((2, 3, 128)))
-    with declined, rounds:
+    sums = mock.patch.object(localizer, "LARGEST_GATHER", rng.choice((0, math.inf)))
+    with declined, rounds, sums:
         ours, plain = sw.jit(whole), jax.jit(whole)
         try:
             program.agrees_with_xla(lambda *arguments: run(ours, *arguments))
