@@ -129,6 +129,11 @@ def random_search(seed):
                 self.tile(group, around)
             return group
 
+        def jam_fronts(self, function):
+            """The search jams nearly every reduction of rows, and a jammed nest joins no other."""
+            if random.Random(f"jams {seed}").random() < 0.4:
+                super().jam_fronts(function)
+
         def tile(self, group, around):
             tilings = Tilings(group)
             if tilings.may_jam and rng.random() < 0.4:
