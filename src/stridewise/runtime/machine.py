@@ -125,15 +125,25 @@ def _unlocked(name: str) -> Any:
     return getattr(function, "_cfn", function)
 
 
-def _optimized(text: str, machine: Any, is_light: bool = False) -> Any:
+@contextlib.contextmanager
+def parsed(source: str | bytes, machine: Any, context: Any = None) -> Iterator[Any]:
+    """The module for some text or bitcode, by default in a context of its own.
+
+    A module must be freed before its context, which would free it too. We cannot leave that to the
+    garbage collector: if a traceback holds them both, it takes them in any order.
+    """
+    parse = llvm.parse_assembly if isinstance(source, str) else llvm.parse_bitcode
+    with parse(source, context or llvm.create_context()) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        yield module
+
+
+def _optimize(module: Any, machine: Any, is_light: bool = False) -> None:
     """The loops are as we want them, so LLVM neither vectorizes nor unrolls."""
-    module = llvm.parse_assembly(text, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     run_passes(module, machine, tuning, _light_passes() if is_light else None)
-    return module
 
 
 def _light_passes() -> Any:
@@ -157,8 +167,12 @@ def run_passes(module: Any, machine: Any, tuning: Any, passes: Any = None) -> No
 
 def compile_object(text: str, is_light: bool = False) -> bytes:
     """Several threads may call this at once."""
-    with _target_machine(host()) as machine, llvm.ffi.OutputString() as error:
-        module = _optimized(text, machine, is_light)
+    with (
+        _target_machine(host()) as machine,
+        parsed(text, machine) as module,
+        llvm.ffi.OutputString() as error,
+    ):
+        _optimize(module, machine, is_light)
         if not (buffer := _unlocked("TargetMachineEmitToMemory")(machine, module, True, error)):
             raise RuntimeError(str(error))
     try:
@@ -168,8 +182,9 @@ def compile_object(text: str, is_light: bool = False) -> bytes:
 
 
 def compile_assembly(text: str, processor: Processor) -> str:
-    with _target_machine(processor) as machine:
-        return str(machine.emit_assembly(_optimized(text, machine)))
+    with _target_machine(processor) as machine, parsed(text, machine) as module:
+        _optimize(module, machine)
+        return str(machine.emit_assembly(module))
 
 
 class Library:

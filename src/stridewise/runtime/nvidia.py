@@ -20,7 +20,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from stridewise.errors import Error, InputError, UnsupportedError
-from stridewise.runtime.machine import run_passes
+from stridewise.runtime.machine import parsed, run_passes
 
 INSTALL = "install Stridewise with its `cuda` extra"
 OLDEST = "sm_80"  # PTX for it assembles for every later architecture
@@ -93,22 +93,18 @@ def libdevice_digest() -> str:
 def compile_ptx(text: str, *, link: bool = True) -> str:
     """Compile LLVM text to PTX. Without `link`, calls of libdevice's functions stay unresolved."""
     machine, context = _machine(), llvm.create_context()
-    modules = [llvm.parse_assembly(text, context)]
-    if link and "@__nv_" in text:
-        modules.append(llvm.parse_bitcode(_required(LIBDEVICE).read_bytes(), context))
-        for function in modules[1].functions:
-            if not function.is_declaration:
-                function.linkage = "linkonce_odr"  # so that what is unused goes
-    module, *libraries = modules
-    for each in modules:
-        each.triple, each.data_layout = machine.triple, str(machine.target_data)
-    for library in libraries:
-        module.link_in(library)
-    module.verify()
-    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
-    tuning.loop_unrolling = False  # the assembler does that
-    run_passes(module, machine, tuning)
-    return str(machine.emit_assembly(module))
+    with parsed(text, machine, context) as module:
+        if link and "@__nv_" in text:
+            with parsed(_required(LIBDEVICE).read_bytes(), machine, context) as library:
+                for function in library.functions:
+                    if not function.is_declaration:
+                        function.linkage = "linkonce_odr"  # so that what is unused goes
+                module.link_in(library)
+        module.verify()
+        tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+        tuning.loop_unrolling = False  # the assembler does that
+        run_passes(module, machine, tuning)
+        return str(machine.emit_assembly(module))
 
 
 def _run(tool: str, *arguments: str | Path) -> str:
