@@ -14,6 +14,11 @@ import pytest
 from planning import SERVER, TINY, loop_of, planned, run, with_layout
 from support import agrees, assert_close, noise, prepared
 
+from stridewise.backend.cpu import EMISSIONS
+from stridewise.backend.llvm.control import emit_block
+from stridewise.backend.llvm.writer import Function, Module
+from stridewise.ir import I64, INDEX, U8, Buffer, Builder, ops
+from stridewise.lower.cpu.outlining import outlined
 from stridewise.pipeline import cpu
 from stridewise.runtime import machine, parts
 from stridewise.stages.layout import Layout
@@ -156,6 +161,28 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert script(text, tmp_path).communicate(timeout=120)[0] == "2\n[2, 2, 2]\n"
 
 
+@pytest.mark.parametrize("fault", ["RuntimeError", "KeyboardInterrupt"])
+def test_the_traceback_of_a_failed_part_can_be_collected(fault, tmp_path):
+    """A notebook keeps a traceback, and its frames hold LLVM's module and that module's context."""
+    text = f"""
+import gc
+from stridewise.runtime import nvidia
+
+def fail(*_):
+    raise {fault}
+
+machine.run_passes = nvidia.run_passes = fail
+for attempt in lambda: build(0), lambda: nvidia.compile_ptx({MODULE!r}):
+    try:
+        attempt()
+    except {fault} as error:
+        error.itself = error
+    gc.collect()
+    print("collected", flush=True)
+"""
+    assert script(text, tmp_path).communicate(timeout=120)[0] == "collected\n" * 2
+
+
 def test_workers_die_with_their_process(tmp_path):
     text = """
 def forever(*_):
@@ -188,6 +215,26 @@ def test_a_large_task_is_cut_into_pieces_with_the_same_bits():
     assert pieces(cut) == 3 and not pieces(whole)
     assert_close(got := run(fn, [u], cut), [fn(u)])
     assert (run(fn, [u], whole)[0] == got[0]).all()
+
+
+@pytest.mark.parametrize(("is_shared", "promises"), [(False, 2), (True, 1)])
+def test_a_piece_is_promised_only_its_own_task_s_memory(is_shared, promises):
+    """A local array of the kernel's may be reached through another pointer too."""
+    b = Builder()
+    outer = b(ops.local, size=8, dtype=I64)
+    tail = b(ops.advance, outer, b.constant(1))
+    with b.region([INDEX, Buffer(U8)]) as task:
+        number, scratch = task.arguments
+        ring = b(ops.carve, scratch, offset=0, dtype=I64, size=8)
+        local = outer if is_shared else b(ops.local, size=8, dtype=I64)
+        with b.region() as piece:
+            for buffer in ring, local, tail:
+                b.emit(ops.store, buffer, number, number)
+        b.emit(outlined, regions=[piece], least=0)
+    b.emit(ops.parallel, count=4, grain=1, scratch=64, regions=[task])
+    emit_block(Function(module := Module(EMISSIONS)), b.finish())
+    (header,) = (x for x in module.text().splitlines() if x.startswith("define void @piece"))
+    assert header.count("noalias") == promises
 
 
 def test_the_groups_of_a_batch_may_be_pieces_within_pieces():

@@ -4,7 +4,8 @@
 2. A buffer that was carved from a larger one is carved again, so that all of a task's rings still
    share one register for their addresses.
 3. The task's scratch and its local arrays are promised to overlap nothing else, unless some other
-   parameter might point into them.
+   parameter might point into them. No promise is made for a buffer from outside the task: other
+   threads use it too, and another such buffer may be a part of it.
 """
 
 from __future__ import annotations
@@ -24,8 +25,8 @@ def emit_outlined(f: Function, op: Op) -> None:
     body = Block(ops=[*carves, *region.ops])
     passed = inner.take_literals(f, body.captures())
     inner.names |= {value: inner.fresh() for value in passed}
-    own = {x for x in passed if x is f.scratch or (x.op and x.op.kind is ops.local)}
-    if not all(x in own or x in f.outside for x in passed if isinstance(x.type, Buffer)):
+    own = {x for x in passed if isinstance(x.type, Buffer) and x not in f.outside}
+    if not all(x is f.scratch or (x.op and x.op.kind is ops.local) for x in own):
         own.clear()
     inner.scratch, inner.outside = f.scratch if f.scratch in own else None, f.outside
     parameters = [f"ptr noalias {inner.names[x]}" if x in own else inner.typed(x) for x in passed]
