@@ -6,7 +6,6 @@
 Each program of the file gets a text in the folder. For each of its regions, that has the schedule
 and a hash of the code, or says that the region is left to XLA. Nothing runs and LLVM compiles
 nothing, so the machine need not be idle. Only the programs whose text has changed need to be timed.
-The order of an index's terms follows what the process compiled earlier, so compare equal runs.
 """
 
 import argparse

@@ -8,7 +8,7 @@ import pytest
 
 from stridewise import index as ix
 from stridewise.index import interning
-from stridewise.ir import F32
+from stridewise.ir import F32, I64
 from stridewise.pipeline.exclusion import exclusive
 from stridewise.stages import terms
 
@@ -32,6 +32,40 @@ def test_a_compilation_leaves_none_of_its_arrays_behind():
             pass
         assert array()
     assert not array()
+
+
+def test_no_atom_of_one_compilation_orders_the_terms_of_the_next():
+    """Values and their ops form cycles, and a func gets a body that is younger than its readers."""
+
+    def names():
+        return [x.detail for x, _ in (ix.variable("a", 0, 5) + ix.variable("b", 0, 5)).terms]
+
+    def leave_garbage():
+        funcs = [terms.Func((), terms.indexed(ix.ZERO, I64)) for _ in range(5)]
+        reads = [terms.Read.make(I64, func) for func in funcs]
+        for func, body in zip(funcs, [*reads[1:], terms.indexed(b(), I64)], strict=True):
+            func.body = body
+        cycle = [reads[0]]
+        cycle.append(cycle)
+
+    def b():
+        return ix.variable("b", 0, 5)
+
+    with exclusive():
+        leave_garbage()
+    with exclusive():
+        assert names() == ["a", "b"]
+
+
+def test_a_ctrl_c_during_the_sweep_loses_no_identity(monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    kept = wrapped(7)
+    monkeypatch.setattr(gc, "collect", interrupted)
+    with pytest.raises(KeyboardInterrupt), exclusive():
+        pass
+    assert wrapped(7) is kept and kept - kept is ix.ZERO and gc.isenabled()
 
 
 def test_a_crowded_table_is_swept_without_waiting(monkeypatch):

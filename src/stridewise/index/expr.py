@@ -12,12 +12,12 @@ import math
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, Self
 
-from stridewise.index.interning import intern, interned, remembered
+from stridewise.index.interning import Interned, intern, interned, remembered
 
 _serials = itertools.count()
 
 
-class Atom:
+class Atom(Interned):
     """A term that is not a sum. Its values lie in `lo..hi`, both included."""
 
     __slots__ = ("detail", "hi", "lo", "names", "operands", "serial", "size")
@@ -140,7 +140,7 @@ class All(Condition):
     __slots__ = ()
 
 
-class Expr:
+class Expr(Interned):
     """`constant + sum(scale * atom for atom, scale in terms)`."""
 
     __slots__ = ("constant", "hi", "is_affine", "lo", "names", "size", "terms")

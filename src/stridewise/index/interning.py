@@ -4,33 +4,44 @@
 2. Equal forms are thus one object, so a function of them can be `remembered` by their identity.
 3. Both tables keep their objects alive. A compilation meets the same forms again and again, and
    weak references would cost more than making the objects does.
-4. `forget_unused` ends a compilation. It drops all that only these tables still hold.
+4. `forget_unused` ends a compilation. It empties the tables, and enters again what outlives that.
+
+The terms of a sum are in the order in which their atoms were made. So an atom that was left over
+from one compilation could change the code of the next.
 """
 
 from __future__ import annotations
 
 import functools
-import sys
+import gc
+import operator
+import weakref
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Form = TypeVar("Form", bound="Interned")
 
 MOST_ANSWERS = 1 << 16  # that one function remembers
 # A table with this many objects takes about 200 MB. It is then swept without waiting for the end.
 CROWDED = 1 << 19
 
-interned: dict[object, Any] = {}  # Each object comes after those that it is made of.
+interned: dict[object, Any] = {}
 _memories: list[Any] = []
 _most_objects = CROWDED
 
 
-def intern(key: object, new: T) -> T:
+class Interned:
+    __slots__ = ("__weakref__", "_key")
+    _key: object
+
+
+def intern(key: object, new: Form) -> Form:
     """Enter an object that `interned` lacks, and return it."""
     if len(interned) >= _most_objects:
         forget_unused()
-    interned[key] = new
+    new._key, interned[key] = key, new
     return new
 
 
@@ -40,17 +51,22 @@ def remembered(function: Callable[P, T]) -> Callable[P, T]:
     return cast(Callable[P, T], cached)
 
 
-def forget_unused() -> None:
-    """Empty the functions' memories, and free the objects that nothing else refers to."""
+def forget_unused(*, collect: bool = False) -> None:
+    """Empty the functions' memories, and free the objects that nothing else refers to.
+
+    With `collect`, also free those that only dead cycles hold, if the collector has not run since
+    these cycles were made.
+    """
     global _most_objects
     for memory in _memories:
         memory.cache_clear()
-    keys, unused = [*interned], _references({None: object()}, None)
-    while keys:  # The newest go first, as they may hold the last references to older ones.
-        if _references(interned, key := keys.pop()) == unused:
-            del interned[key]
+    references = [*map(weakref.ref, interned.values())]
+    try:
+        interned.clear()
+        if collect:
+            references = [*filter(operator.call, references)]  # The collector would walk them all.
+            gc.collect(0)
+    finally:  # This runs after a Ctrl-C too, or there would be two of each surviving form.
+        alive = [*filter(None, map(operator.call, references))]
+        interned.update(zip(map(operator.attrgetter("_key"), alive), alive, strict=True))
     _most_objects = max(CROWDED, 2 * len(interned))
-
-
-def _references(table: dict[object, Any], key: object) -> int:
-    return sys.getrefcount(table[key])

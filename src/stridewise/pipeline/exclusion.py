@@ -37,7 +37,7 @@ def exclusive() -> Iterator[None]:
             _depth -= 1
             try:
                 if not _depth:
-                    forget_unused()
+                    forget_unused(collect=collecting)
             finally:
                 if collecting:
                     gc.enable()

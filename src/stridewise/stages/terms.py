@@ -16,7 +16,7 @@ import numpy as np
 
 from stridewise import index as ix
 from stridewise.index import Expr, Index, Shape
-from stridewise.index.interning import intern, interned
+from stridewise.index.interning import Interned, intern, interned
 from stridewise.ir import BOOL, DType, Literal, NDArray, Op, OpKind, ops
 from stridewise.limits import DEEPEST_RECURSION, LARGEST_INDEX, LARGEST_MERGED_INDEX
 from stridewise.stages.intervals import Interval
@@ -74,7 +74,7 @@ class Func(Source):
         self.body = body
 
 
-class Term:
+class Term(Interned):
     __slots__ = ("children", "depth", "detail", "dtype", "exprs", "names")
     children: tuple[Term, ...]
     exprs: Index
