@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec
 
 import stridewise as sw
 import stridewise.tile as ct
+from stridewise.index import Expr
+from stridewise.pipeline import exclusion
 from stridewise.tile.jax import InputOutput, OutputPlaceholder, cutile_call
 
 X = np.arange(1003, dtype=np.float32)
@@ -24,6 +26,21 @@ def scale(x, y, factor, *, size: ct.Constant[int]):
 def scaled(x, factor=3.0):
     out = OutputPlaceholder(x.shape, x.dtype)
     return cutile_call((ct.cdiv(x.size, 64),), scale, (x, out, factor, 64))
+
+
+def test_a_call_makes_index_expressions_only_under_the_lock(monkeypatch):
+    """Another thread's compilation may end at any time, and it then rebuilds their table."""
+
+    @ct.kernel
+    def repeat(x, y, count):
+        for k in range(count):
+            ct.store(y, k, ct.load(x, k, 64))
+
+    depths, intern = [], Expr.intern
+    watched = staticmethod(lambda *x: depths.append(exclusion._depth) or intern(*x))
+    monkeypatch.setattr(Expr, "intern", watched)
+    cutile_call((1,), repeat, (X, OutputPlaceholder(X.shape, X.dtype), 3))
+    assert min(depths) > 0
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, sw.jit], ids=["eager", "jax", "ours"])

@@ -20,19 +20,21 @@ _CUBIC = (ops.mma, *ops.FACTORIZATIONS)
 def work_bound(function: Block, ranges: Mapping[Value, range] = {}) -> float:
     """The bound for a region or for one block of a tile kernel. `ranges` bounds its arguments."""
     recovery = Recovery(function if has_loops(function) else Block(), exact_bits=0, ranges=ranges)
+    return _of_block(function, recovery)
 
-    def of_block(block: Block) -> float:
-        return sum(map(of_op, block.ops))
 
-    def of_op(op: Op) -> float:
-        if op.kind in LOOPS:
-            return (1 + float(most_trips(op, recovery))) * (1 + sum(map(of_block, op.regions)))
-        if op.kind is ops.case:
-            return max(map(of_block, op.regions))
-        # An op on one number counts as several, since it may have to wait for the op before it.
-        return 0 if op.kind in _FREE else max(SHORT_ROW, visited_elements(op))
+def _of_block(block: Block, recovery: Recovery) -> float:
+    return sum(_of_op(op, recovery) for op in block.ops)
 
-    return of_block(function)
+
+def _of_op(op: Op, recovery: Recovery) -> float:
+    inner = (_of_block(region, recovery) for region in op.regions)
+    if op.kind in LOOPS:
+        return (1 + float(most_trips(op, recovery))) * (1 + sum(inner))
+    if op.kind is ops.case:
+        return max(inner)
+    # An op on one number counts as several, since it may have to wait for the op before it.
+    return 0 if op.kind in _FREE else max(SHORT_ROW, visited_elements(op))
 
 
 def visited_elements(op: Op) -> int:

@@ -189,7 +189,8 @@ def _load_for_cpu(
 def _may_be_long(function: ir.Block, grid: Shape, words: list[Any]) -> bool:
     pairs = zip(function.arguments, words, strict=True)
     known = {x: range(n, n + 1) for x, n in pairs if x.dtype.kind == "i" and type(n) is int}
-    return math.prod(grid) * work_bound(function, known) >= cpu_calls.LONG_WORK
+    with exclusive():  # The bound is found with index expressions.
+        return math.prod(grid) * work_bound(function, known) >= cpu_calls.LONG_WORK
 
 
 class _Call(NamedTuple):
