@@ -64,8 +64,18 @@ def test_a_ctrl_c_during_the_sweep_loses_no_identity(monkeypatch):
     kept = wrapped(7)
     monkeypatch.setattr(gc, "collect", interrupted)
     with pytest.raises(KeyboardInterrupt), exclusive():
-        pass
-    assert wrapped(7) is kept and kept - kept is ix.ZERO and gc.isenabled()
+        new = wrapped(11)
+    assert wrapped(7) is kept and wrapped(11) is new and gc.isenabled()
+
+
+def test_nothing_is_collected_if_no_new_form_is_left(monkeypatch):
+    with exclusive():
+        kept = wrapped(7)
+    collections = []
+    monkeypatch.setattr(gc, "collect", collections.append)
+    with exclusive():
+        assert wrapped(8) is not kept
+    assert not collections
 
 
 def test_a_crowded_table_is_swept_without_waiting(monkeypatch):

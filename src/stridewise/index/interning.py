@@ -30,6 +30,7 @@ CROWDED = 1 << 19
 interned: dict[object, Any] = {}
 _memories: list[Any] = []
 _most_objects = CROWDED
+_lasting = 0  # how many of the table's first objects outlived the last collection
 
 
 class Interned:
@@ -57,16 +58,17 @@ def forget_unused(*, collect: bool = False) -> None:
     With `collect`, also free those that only dead cycles hold, if the collector has not run since
     these cycles were made.
     """
-    global _most_objects
+    global _lasting, _most_objects
     for memory in _memories:
         memory.cache_clear()
     references = [*map(weakref.ref, interned.values())]
     try:
         interned.clear()
-        if collect:
+        # Each collection resets a count, so needless ones could put off a full one for ever.
+        if collect and any(map(operator.call, references[_lasting:])):
             references = [*filter(operator.call, references)]  # The collector would walk them all.
             gc.collect(0)
     finally:  # This runs after a Ctrl-C too, or there would be two of each surviving form.
         alive = [*filter(None, map(operator.call, references))]
         interned.update(zip(map(operator.attrgetter("_key"), alive), alive, strict=True))
-    _most_objects = max(CROWDED, 2 * len(interned))
+    _lasting, _most_objects = collect * len(interned), max(CROWDED, 2 * len(interned))
