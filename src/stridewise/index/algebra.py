@@ -97,7 +97,7 @@ def mod(x: Expr, divisor: int) -> Expr:
 
 def recombine(x: Expr) -> Expr:
     """d * (y // d) + y % d = y, wherever a sum holds both."""
-    if sum(isinstance(atom, Division) for atom, _ in x.terms) < 2:
+    if x.is_affine or sum([isinstance(atom, Division) for atom, _ in x.terms]) < 2:
         return x
     scales = dict(x.terms)
     for atom, scale in x.terms:

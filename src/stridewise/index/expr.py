@@ -294,7 +294,8 @@ def _atoms_of(x: Expr) -> tuple[Atom, ...]:
 
 
 def lookups_in(exprs: Iterable[Expr]) -> Iterator[Lookup]:
-    return (atom for atom in atoms_in(exprs) if isinstance(atom, Lookup))
+    nonaffine = [x for x in exprs if not x.is_affine]
+    return (atom for atom in atoms_in(nonaffine) if isinstance(atom, Lookup))
 
 
 ZERO = FALSE = const(0)

@@ -85,7 +85,12 @@ def split(exprs: Sequence[Expr], box: Box, budget: int) -> list[Piece]:
     The pieces always cover the box, and are in order. They need not be affine: a periodic or
     diagonal boundary, or one that the budget does not reach, stays in the expressions.
     """
-    values = narrowing(box)
+    return [*_split(tuple(exprs), tuple(box.items()), budget)]
+
+
+@remembered
+def _split(exprs: Sequence[Expr], spans: Sequence[tuple[str, range]], budget: int) -> list[Piece]:
+    values = narrowing(box := dict(spans))
     pending = [Piece(box, tuple(substitute(x, values) for x in exprs))]
     done: list[Piece] = []
     while pending:

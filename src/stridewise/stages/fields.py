@@ -157,30 +157,35 @@ def _tidied(stage: Stage) -> Term:
     A read outside its source gives a value that is not used. So if an index has one simple form
     wherever it is inside, that form can replace it everywhere.
     """
-    box = box_of(stage.spans)
     guards = {(a.source, a.index): a.guards for a in stage.accesses if not a.is_lookup}
 
     def tidy(source: Source, index: Index) -> Term:
         holding = guards.get((source, index), ())
         index = tuple(ix.without_quotients(x, holding) for x in index)
-        if (
-            not all(x.is_affine for x in index)
-            and (inside := ix.in_bounds(index, source.shape)) is not ix.TRUE
-        ):
-            names = frozenset().union(*(x.names for x in index if not x.is_affine))
-            part = {name: span for name, span in box.items() if name in names}
-            pieces = [p for p in ix.split((inside, *index), part, 12) if p.exprs[0] is not ix.FALSE]
-            if pieces:
-                widest = max(pieces, key=lambda piece: piece.volume)
-                form = tuple(ix.substitute(x, ix.narrowing(part)) for x in widest.exprs[1:])
-                if all(
-                    tuple(ix.substitute(x, ix.narrowing(p.box)) for x in form) == p.exprs[1:]
-                    for p in pieces
-                ):
-                    index = form
+        if not all(x.is_affine for x in index):
+            index = _form_inside(index, source.shape, stage.spans)
         return terms.read(source, index)
 
     return terms.Transform(on_read=tidy)(stage.body)
+
+
+@ix.remembered
+def _form_inside(index: Index, shape: ix.Shape, spans: tuple[range, ...]) -> Index:
+    """The one form that an index has wherever it is inside an array, or else the index itself."""
+    if (inside := ix.in_bounds(index, shape)) is ix.TRUE:
+        return index
+    names = frozenset().union(*(x.names for x in index if not x.is_affine))
+    part = {name: span for name, span in box_of(spans).items() if name in names}
+    pieces = [p for p in ix.split((inside, *index), part, 12) if p.exprs[0] is not ix.FALSE]
+    if not pieces:
+        return index
+
+    def on(box: ix.Box, exprs: Index) -> Index:
+        values = ix.narrowing(box)
+        return tuple(ix.substitute(x, values) for x in exprs)
+
+    form = on(part, max(pieces, key=lambda piece: piece.volume).exprs[1:])
+    return form if all(on(p.box, form) == p.exprs[1:] for p in pieces) else index
 
 
 def _places(term: Term) -> Index:
