@@ -1,11 +1,13 @@
 """Work that lies on no recurrence leaves its loop, and runs as a batch of trips."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from planning import SERVER, TINY, loop_of, plan_for, planned, shaped
+from planning import SERVER, TINY, loop_of, plan_for, planned, run, shaped
 from support import agrees, assert_close, noise, prepared, verified
 
 from stridewise.ir import constant_of, interpret, ops
@@ -84,6 +86,33 @@ def test_work_off_the_recurrence_leaves_the_loop(any_gain_repays, fn, kind):
     assert_close(interpret(function, x), [*jax.tree.leaves(jax.jit(fn)(x))])
 
 
+@pytest.mark.parametrize(
+    "score",
+    [
+        lambda h, x, k: (0.9 * h + x[0], 0.9 * h + h),
+        lambda h, x, k: (0.7 * x[0] + 0.3, 0.7 * x[0]),
+        lambda h, x, k: (x.sum(), h),
+        lambda h, x, k: (x[0] + k[0] * k[1], h),
+    ],
+    ids=["recurrence", "shared product", "sum", "invariant product"],
+)
+def test_all_loops_see_the_same_bits_of_a_value(any_gain_repays, score):
+    def fn(x, k):
+        def step(carries, x):
+            new, other = score(carries[0], x, k)
+            top = jnp.maximum(carries[1] / 2, new)
+            return (new, top), jnp.sqrt(top - new) * jnp.exp(top * other / 99)
+
+        return lax.scan(step, (x[0, 0], x[0, 0]), x)[1]
+
+    args = np.random.default_rng(0).normal(size=(N, 7)).astype("f4"), np.float32([0.7, 1.3])
+    assert ops.exponential not in in_loops(simplified(fn, *args))
+    (got,) = run(fn, args, dataclasses.replace(cpu.host_target(), threads=1))
+    want = jax.jit(fn)(*args)
+    np.testing.assert_array_equal(got == 0, want == 0)
+    np.testing.assert_allclose(got, want, atol=1e-3)
+
+
 def test_work_on_the_recurrence_stays(any_gain_repays):
     def fn(x):
         return lax.scan(lambda h, x: ((jnp.sin(h[1]) + x, h[0]), None), (x[0], x[1]), x)[0]
@@ -109,6 +138,13 @@ def test_long_stacks_are_made_in_strips(any_gain_repays, monkeypatch):
     counts = [int(constant_of(op.operands[1])) for op in function.walk() if op.kind is ops.for_]
     assert counts == [4, 24, 24]
     assert_close(interpret(function, x), [*jax.tree.leaves(jax.jit(between)(x))])
+
+
+@pytest.mark.parametrize(
+    ("trips", "size"), [(1000, 1000), (10**9, 8 * 10**6), (10_000_019, None), (2**31 - 1, None)]
+)
+def test_a_strip_is_a_large_divisor_of_the_count(trips, size):
+    assert distribution._strip_size(trips, 4) == size
 
 
 def test_a_recurrent_network_keeps_one_product_in_each_loop():

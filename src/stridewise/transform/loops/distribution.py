@@ -14,11 +14,15 @@
 So a scan draws its random numbers ahead, and computes its log-likelihoods afterwards, in vectors.
 A recurrent network multiplies by its input weights, and sums their gradient, as whole matrices.
 Each trip applies the same ops to the same values as before. Prices decide whether that pays.
+
+A cheap op may be repeated in several loops, but only if its copies are sure to round alike.
+Otherwise `sqrt(maximum(m, u) - u)` could see two values of `u`, and give NaN.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -26,9 +30,21 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from stridewise.analysis.independent_trips import may_reorder
-from stridewise.analysis.induction import carries_needed, is_plain_for
+from stridewise.analysis.induction import carries_needed, is_plain_for, steady_ops
 from stridewise.analysis.variation import Variation
-from stridewise.ir import Block, Builder, Op, Rules, Value, constant_of, ops, rewrite
+from stridewise.ir import (
+    F32,
+    F64,
+    FLOATS,
+    Block,
+    Builder,
+    Op,
+    Rules,
+    Value,
+    constant_of,
+    ops,
+    rewrite,
+)
 from stridewise.limits import FAR, FEWEST_BATCHED, LARGEST_STRIP
 from stridewise.transform.batches.batch_axis import can_widen
 from stridewise.transform.building import element, moved, repeat, with_window
@@ -36,6 +52,8 @@ from stridewise.transform.canonicalize import CANONICALIZE
 from stridewise.transform.loops.primitives import declined
 
 _SPREADS = ops.broadcast, ops.reshape  # It takes no more memory to stack the operand of these.
+_PRODUCTS = ops.multiply, ops.power, ops.dot  # These are multiplications, or may become them.
+_SUMS = ops.reduce, ops.reduce_window, ops.dot, ops.convolution, ops.scan, ops.scatter, ops.for_
 
 
 class Prices(Protocol):
@@ -93,8 +111,29 @@ def _distribution(prices: Prices, loop: Op) -> Callable[[Builder], Sequence[Valu
 def _strip_size(trips: int, nbytes: int) -> int | None:
     """How many trips are stacked at once. It divides the count, as a remainder would need code."""
     most = LARGEST_STRIP // max(nbytes, 1)
-    sizes = range(most, max(most // FAR, FEWEST_BATCHED) - 1, -1)
-    return trips if trips <= most else next((size for size in sizes if trips % size == 0), None)
+    if trips <= most:
+        return trips
+    small = (k for k in range(1, min(math.isqrt(trips), most) + 1) if trips % k == 0)
+    size = max((x for k in small for x in (k, trips // k) if x <= most), default=0)
+    return size if size >= max(most // FAR, FEWEST_BATCHED) else None
+
+
+def _may_round_otherwise(op: Op) -> bool:
+    """Whether two copies of an op may give different bits, once later passes have treated each.
+
+    A sum of floats may be taken in another order. An addition may be fused with a product.
+    """
+    if op.kind in (ops.add, ops.subtract):
+        return op.result.dtype in (F32, F64) and any(map(_may_be_product, op.operands))
+    if op.kind in _SUMS and any(x.dtype in FLOATS for x in op.results):
+        return True
+    return any(_may_round_otherwise(x) for region in op.regions for x in region.ops)
+
+
+def _may_be_product(value: Value) -> bool:
+    while value.op and value.op.kind in (*_SPREADS, ops.transpose, ops.slice_, ops.negate):
+        value = value.op.operands[0]
+    return bool(value.op and value.op.kind in _PRODUCTS)
 
 
 class _Body:
@@ -127,7 +166,11 @@ class _Body:
         return carries_needed(self.block)
 
     def guesses(self) -> Iterable[int]:
-        """The sets of carries to try for the head. A loop with no recurrence is left alone."""
+        """The sets of carries to try for the head.
+
+        A loop that only has totals and stacks is left alone. A middle loop is of that kind, so it
+        is never distributed again.
+        """
         needs = [self.needs[x] for x in self.carries]
         feeding = _union(mask & ~(1 << k) for k, mask in enumerate(needs))
         unfed = _union(
@@ -175,14 +218,17 @@ class _Body:
         early = [k for k in early if self.block.results[k] not in late]
         rest = [k for k in rest if k not in early]
 
+        # The later loops get the head's values from stacks, unless those need no carry.
         head = self._ops_for(self._new(early))
         made = {x for op in head if op.kind not in _SPREADS for x in op.results if self.needs[x]}
         made.update(self.carries[k] for k in early)
         wanted = [*stacked, *self._new(totals)], self._new(rest)
         handed = self._handed(made, wanted, stacked)
+        handed += self._unrepeatable(head, wanted[0], handed)
         middle = self._ops_for(wanted[0], handed)
+        stacked += self._unrepeatable(middle, wanted[1], {*handed, *stacked})
+        handed += self._unrepeatable(head, wanted[1], {*handed, *stacked})
         tail = self._ops_for(wanted[1], {*handed, *stacked})
-        head |= self._ops_for(handed)
 
         gone = middle - head - tail
         saving = sum(self.savings[op] for op in self.block.ops if op in gone)
@@ -190,7 +236,7 @@ class _Body:
         code = sum(1 for op in gone for _ in Block(ops=[op]).walk())
         if not self.prices.repays(saving, self.seconds, self.trips, code):
             return None
-        if not all(x.tile.size for x in handed):
+        if not all(x.tile.size for x in (*handed, *stacked)):
             return None
         return [_Part(early, head, handed), _Part(totals, middle, stacked), _Part(rest, tail)]
 
@@ -198,6 +244,7 @@ class _Body:
         return [self.block.results[k] for k in carries]
 
     def _ops_for(self, wanted: Iterable[Value], given: Collection[Value] = ()) -> set[Op]:
+        """The ops that compute the wanted values from the given ones."""
         needed, found = {*wanted}.difference(given), set()
         for op in reversed(self.block.ops):
             if not needed.isdisjoint(op.results):
@@ -247,7 +294,11 @@ class _Body:
     def _handed(
         self, made: set[Value], wanted: Sequence[Sequence[Value]], stacked: Sequence[Value]
     ) -> list[Value]:
-        """The values that the head stacks. What is cheaper to compute from the others is not."""
+        """Those of the values `made` by the head that it stacks for the middle and the tail.
+
+        `wanted` has the results of those two loops. A value is left out if they can compute it from
+        the other stacks for less than its own stack would cost.
+        """
         later = self._ops_for(wanted[0], made) | self._ops_for(wanted[1], {*made, *stacked})
         used = {*wanted[0], *wanted[1], *(x for op in later for x in self.inputs[op])} & made
         handed = [x for x in self.carries if x in used]
@@ -261,6 +312,16 @@ class _Body:
                     known.add(value)
                     handed.append(value)
         return handed
+
+    def _unrepeatable(
+        self, earlier: Collection[Op], wanted: Sequence[Value], given: Collection[Value]
+    ) -> list[Value]:
+        """The results of an `earlier` loop that a later one needs, but might round otherwise."""
+        delicate = (op for op in self.block.ops if op in earlier and _may_round_otherwise(op))
+        values = [x for op in delicate for x in op.results if x in self.varying and x not in given]
+        later = self._ops_for(wanted, {*given, *values})
+        used = {*wanted, *(x for op in later for x in self.inputs[op])}
+        return [x for x in values if x in used]
 
 
 def _unspread(value: Value, among: Collection[Value]) -> Value:
@@ -280,12 +341,14 @@ def _members(mask: int) -> list[int]:
 def _emit(loop: Op, parts: Sequence[_Part], size: int, b: Builder) -> Sequence[Value]:
     """Emit the parts in turn, for one strip of `size` trips after another."""
     (body,), trips = loop.regions, int(constant_of(loop.operands[1]) or 0)
+    steady = _shared_invariants(b, body, parts)
 
     def strip(number: Value | int, *initials: Value) -> list[Value]:
         carries, stacks = dict(enumerate(initials)), dict[Value, Value]()
         for part in (part for part in parts if part.carries or part.stacked):
             blanks = (b.constant(0, x.dtype, (size, *x.shape)) for x in part.stacked)
-            trip = functools.partial(_trip, b, body, part, moved(b, number, 0, size), dict(stacks))
+            first = moved(b, number, 0, size)
+            trip = functools.partial(_trip, b, body, part, first, steady, dict(stacks))
             results = repeat(b, size, [*(carries[k] for k in part.carries), *blanks], trip)
             carries.update(zip(part.carries, results, strict=False))
             stacks.update(zip(part.stacked, results[len(part.carries) :], strict=True))
@@ -295,20 +358,33 @@ def _emit(loop: Op, parts: Sequence[_Part], size: int, b: Builder) -> Sequence[V
     return strip(0, *initials) if size == trips else repeat(b, trips // size, initials, strip)
 
 
+def _shared_invariants(b: Builder, body: Block, parts: Sequence[_Part]) -> dict[Value, Value]:
+    """Emit once, ahead of the loops, the invariants whose copies in them might round otherwise."""
+    values, shared = dict[Value, Value](), list[Value]()
+    for op in steady_ops(body):
+        b.clone(op, values)
+        if sum(op in part.ops for part in parts) > 1 and _may_round_otherwise(op):
+            shared += op.results
+    return {x: values[x] for x in shared}
+
+
 def _trip(
     b: Builder,
     body: Block,
     part: _Part,
     first: Value | int,
+    steady: Mapping[Value, Value],
     stacks: Mapping[Value, Value],
     row: Value,
     *carries: Value,
 ) -> list[Value]:
-    values = {x: element(b, stack, 0, row) for x, stack in stacks.items()}
+    """Trip `first + row` of one part. Its carries are followed by the stacks that it fills."""
+    values = {**steady, **{x: element(b, stack, 0, row) for x, stack in stacks.items()}}
     values[body.arguments[0]] = row if isinstance(first, int) else b(ops.add, first, row)
     values.update(zip((body.arguments[1 + k] for k in part.carries), carries, strict=False))
-    for op in filter(part.ops.__contains__, body.ops):
-        b.clone(op, values)
+    for op in body.ops:
+        if op in part.ops and op.results[0] not in steady:
+            b.clone(op, values)
     rows = zip(carries[len(part.carries) :], part.stacked, strict=True)
     new = [values.get(body.results[k], body.results[k]) for k in part.carries]
     return new + [with_window(b, stack, row, values[x]) for stack, x in rows]
