@@ -12,6 +12,7 @@ from support import interpret_nests, noise, prepared
 
 from stridewise.ir import ops
 from stridewise.pipeline import cpu
+from stridewise.runtime import machine
 
 HOST = dataclasses.replace(cpu.host_target(), threads=1)
 NARROW = dataclasses.replace(HOST, vector_bytes=32)
@@ -64,6 +65,37 @@ def test_neighbours_give_what_gathers_give(shape, offsets):
 def test_unrelated_reads_of_one_array_are_gathered():
     i = indices(700)
     check(lambda x, i, j: x[i] - x[j], noise(700), i, i[::-1].copy())
+
+
+def test_a_read_may_be_the_index_of_its_neighbour():
+    parents = np.random.default_rng(0).integers(0, 700, 700, np.int32)
+    check(lambda p, i: p[i] + p[p[i]], parents, indices(700))
+
+
+@pytest.mark.parametrize(
+    ("processor", "instructions"),
+    [
+        (machine.Processor("x86_64-linux-gnu", "x86-64"), []),
+        (machine.Processor("x86_64-linux-gnu", "haswell", "+avx2,+fma"), ["vperm"]),
+        (machine.Processor("x86_64-linux-gnu", "skx", "+avx2,+avx512f"), ["vperm", "vscalef"]),
+        (machine.Processor("aarch64-linux-gnu", "neoverse-n1"), ["fmin"]),
+    ],
+    ids=["sse2", "avx2", "avx512", "neon"],
+)
+def test_each_processor_gets_only_its_own_instructions(monkeypatch, processor, instructions):
+    def fn(small, large, wide, i):
+        return jnp.minimum(jnp.exp(small[i]), large[i] - large[i + 1]), jnp.exp(wide[i])
+
+    with jax.enable_x64(True):
+        args = shaped(20), shaped(900), shaped(20, dtype="f8"), shaped(64, dtype="i4")
+        function = prepared(fn, *args)
+    monkeypatch.setattr(machine, "host", lambda: processor)
+    text = cpu.llvm(function, cpu.host_target.__wrapped__())
+    # LLVM ends the process if it meets an intrinsic that the processor lacks.
+    assert ("llvm.x86." in text) == ("+avx2" in processor.features)
+    assert ("llvm.x86.avx512" in text) == ("+avx512f" in processor.features)
+    assembly = machine.compile_assembly(text, processor)
+    assert [word for word in instructions if word not in assembly] == []
 
 
 def test_each_row_may_be_a_table_of_its_own():

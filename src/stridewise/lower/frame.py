@@ -153,7 +153,10 @@ class Frame:
         )
 
     def tabulated(self, atom: ix.Atom) -> Expr | None:
-        """A long chain of selects as a lookup in a table of its values."""
+        """A long chain of selects as a lookup in a table of its values.
+
+        The table covers the range of the variable. As for any array, the load trusts that range.
+        """
         if not (self.target and (x := tabulated_variable(atom))):
             return None
         (name,), places = x.names, np.arange(x.lo, x.hi + 1)

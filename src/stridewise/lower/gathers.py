@@ -63,10 +63,11 @@ def find_neighbours(*roots: Term) -> dict[tuple[View, Index], Sequence[Index]]:
     rows: dict[tuple[View, int, Index], dict[Index, Index]] = defaultdict(dict)
     for read in walk(*roots):
         if isinstance(read, Read) and any(map(is_data, read.exprs)):
-            first, fields = _record_of(view := read.detail, read.exprs)
+            view = read.detail
+            first, fields = _record_of(view, view.clamped(read.exprs))
             axis = len(first) - 1 - (fields > 1)
             if view.array and view.dtype.itemsize >= 4 and is_data(first[axis]):
-                rows[view, fields, first[:axis]][read.exprs] = view.clamped(first)
+                rows[view, fields, first[:axis]][read.exprs] = first
     found: dict[tuple[View, Index], Sequence[Index]] = {}
     for (view, fields, _), row in rows.items():
         firsts: Sequence[Index] = [*dict.fromkeys(row.values())]
@@ -83,7 +84,7 @@ def load(lanes: Vectors, view: View, index: Index, neighbours: Sequence[Index]) 
     # The test of a window takes as long as two permutes, and larger records seldom fit into one.
     if not target or (table and table.permutes <= 2) or fields > 2 or not any(map(is_data, index)):
         return _untested(lanes, view, index, count)
-    # A neighbour is gathered too, and moves with the same variables, so it is in the same loop.
+    # Only neighbours that are gathered in this same loop count. Those have the same variables.
     firsts = [x for x in neighbours if view.address(x).names == view.address(first).names]
     firsts = [x for x in firsts if is_listed(view.address(x), lanes.name)]
     firsts = firsts if first in firsts else [first]
@@ -128,7 +129,11 @@ def _untested(lanes: Vectors, view: View, index: Index, count: int) -> Value:
 
 
 def _from_table(b: Builder, view: View, start: Value, size: int, at: Value, lanes: int) -> Value:
-    """The elements at the offsets `at`, in the table of `size` elements that begins at `start`."""
+    """The elements at the offsets `at`, in the table of `size` elements that begins at `start`.
+
+    Each piece of two vectors is permuted by the low bits of the offsets. Each higher bit in turn
+    then chooses within pairs of those results. A mask keeps the last load inside the table.
+    """
     pieces = []
     for first in range(0, size, 2 * lanes):
         inside = np.arange(first, first + 2 * lanes) < size
@@ -153,8 +158,9 @@ def _through_window(
 ) -> Sequence[Value]:
     """The records at the offsets in `starts`. Each register of `lanes` has a window of its own.
 
-    The test is kept short, as it may fail every time. It ignores that a window near an end of the
-    array is moved inwards, which loses none of the array's elements.
+    A window near an end of the array is moved inwards, so that its load stays in the buffer. It
+    still holds every element that it held before. So the test, which may fail every time and has to
+    be short, can ignore that move.
     """
     middles = [k // lanes * lanes + lanes // 2 for k in range(starts[0].tile.size)]
     corners = Formula(b, lanes_of(b, starts[0], middles)) - lanes

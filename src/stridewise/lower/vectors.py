@@ -124,7 +124,7 @@ class Lanes:
                     return self._condition(x)
                 return b.convert(self.integer(x), term.dtype)
             case Read(view, index):
-                return self._load(view, index)
+                return self._load(view, index, self._neighbours.get((view, index), ()))
             case Load((address, guard)):
                 return self._load_outside(self.frame.outside(term.dtype), address, guard)
             case Apply(kind, operands):
@@ -181,12 +181,13 @@ class Lanes:
         if self.name not in atom.names:
             return self.frame.leaf(atom)
         if isinstance(atom, ix.Lookup):
+            # An index is loaded with no neighbours, since theirs may need it, as in `p[p[i]]`.
             return self.frame.bounded(self._load(atom.detail, atom.operands), atom)
         dtype = I32 if atom.expr.within(*limits(I32)) else I64
         first = b.splat(b.convert(self.frame.scalars.integer(self.first), dtype), self.shape)
         return b(ops.add, first, b(ops.constant, value=Literal(np.arange(self.width, dtype=dtype))))
 
-    def _load(self, view: View, index: Index) -> Value:
+    def _load(self, view: View, index: Index, neighbours: Sequence[Index] = ()) -> Value:
         b = self.builder
         moving = tuple(axis for axis, x in enumerate(index) if self.varies(x))
         if not moving:
@@ -213,10 +214,10 @@ class Lanes:
             return b(
                 ops.load, view.buffer, self.scalar(self.at_lane(address)), mask, shape=self.shape
             )
-        index, written = view.clamped(index), index
+        index = view.clamped(index)
         if (ring := ix.wrap_of(view.address(index), self.name)) and ring.detail >= 4 * self.width:
             return self._load_round(view, view.address(index), ring)
-        return gathers.load(self, view, index, self._neighbours.get((view, written), ()))
+        return gathers.load(self, view, index, neighbours)
 
     def _load_round(self, view: View, address: Expr, ring: ix.Mod) -> Value:
         """Load from a row that is rolled by any amount. Only the vector at its seam is gathered."""
