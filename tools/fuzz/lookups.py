@@ -26,6 +26,9 @@ def looked_up(w, x):
         before = row.format(i=at) if shape[0] != size else ""
         after = f", {w.between(0, shape[-1] - 1)}" if len(shape) > 1 + bool(before) else ""
         reads.append(f"{weight} * {table}[{before}{place}{after}]")
+    if w.chance(0.3):  # One read is the index of another, as in a forest of pointers.
+        links = w.assign(f"jnp.nan_to_num({table}).astype(jnp.int32).ravel()", "t")
+        reads.append(f"({links}[{at}] - {links}[{links}[{at}]]).astype({x}.dtype)")
     total = " + ".join(reads)
     w.let(w.pick(("{0}", "{0}", "({0}).max(-1, keepdims=True) + {1}")).format(total, x), x)
 

@@ -60,6 +60,7 @@ def random_target(seed):
         converts_f16=pick([False, cpu.host_target().converts_f16]),
         has_fma=seed % 2 == 0 and cpu.host_target().has_fma,
         permuted_bytes=min(cpu.host_target().permuted_bytes, (64, 64, 32, 0)[seed // 2 % 4]),
+        has_extremes=seed % 7 == 0,
         scales_floats=seed % 4 == 0 and cpu.host_target().scales_floats,
         threads=pick([1, 2, 3, 8]),
         cache=pick([256, 2048, 1 << 20]),

@@ -112,8 +112,44 @@ def recurrences(w, x):
     w.let(f"jnp.concatenate([jnp.stack({both}[0]), {both}[1]])[:len({x})] + {both}[1]", x)
 
 
+def outer_products(w, x):
+    """A total of products of the state, as in the gradient of a recurrent network's weights."""
+    x, name = w.summable(x), w.fresh("body")
+    with w.nested(f"def {name}(c, row):"):
+        w.line("h = jnp.clip(row - c[0], -9, 9)")
+        product = (
+            f"lax.dot_general(h, jnp.clip(row, -9, 9), (((), ()), ((), ()))){w.pick(('', '.T'))}"
+        )
+        w.line(f"return (h, c[1] {w.pick('++-')} {product}), h")
+    first = f"({x}[0], jnp.zeros(2 * {x}[0].shape, {x}.dtype))"
+    both = w.assign(f"lax.scan({name}, {first}, {x}, reverse={w.chance(0.3)})", "s")
+    w.let(f"{both}[1] + {both}[0][1][-1]", x)
+
+
+def many_stacks(w, x):
+    """A chain of scalars, each of which is stacked, as the residuals of a gradient are."""
+    x, name, count = w.summable(x), w.fresh("body"), w.pick((13, 14, 20, 70))
+    with w.nested(f"def {name}(c, v):"):
+        w.line("c = [v := jnp.clip(v - old, -9, 9) for old in c]")
+        w.line("return c, c")
+    scan = f"lax.scan({name}, {count} * [{x}[0, 0]], {x}[:, 0], reverse={w.chance(0.3)})"
+    w.let(f"sum({scan}[1])[:, None] + {x}", x)
+
+
+def shared_sums(w, x):
+    """Multiply-adds and sums that are needed both on a recurrence and off it."""
+    x, name = w.summable(x), w.fresh("body")
+    with w.nested(f"def {name}(c, row):"):
+        factor = f"({x}[0] * {x}[-1] + 1).clip(-3, 3)"
+        w.line(f"u = {w.pick(('2 * c + row', 'row.sum() + row', f'{factor} * row'))}")
+        w.line("top = jnp.clip(jnp.maximum(c - 1, u), -9, 9)")
+        w.line("return top, (top - u) * c")
+    w.let(f"lax.scan({name}, {x}[0], {x})[1]", x)
+
+
 def random_recurrences(seed):
-    return aimed_program(seed, [recurrences], (2, 40), (1, 6), most_steps=1)
+    steps = [*6 * [recurrences], outer_products, many_stacks, shared_sums]
+    return aimed_program(seed, steps, (2, 40), (1, 6), most_steps=1)
 
 
 def random_trips(seed):
