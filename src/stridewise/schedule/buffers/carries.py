@@ -63,9 +63,19 @@ def plan_carries(loop: Loop, runner: Runner) -> CarryPlan:
         tuple(sorted(loop.in_place)),
         copied,
         swapped,
-        frozenset(swapped).intersection(*(each.body.overwritten for each in loop.time_blocks)),
+        frozenset(k for k in swapped if _needs_no_spare(loop, k)),
         runner.passes(swapped),
         may_start_in_results=not loop.overwrites,
         guessed_passes=expected_trips(loop.control.op) if loop.count is None else 0,
         needs_spares=loop.overwrites or not is_one_pass,
     )
+
+
+def _needs_no_spare(loop: Loop, k: int) -> bool:
+    """Whether every pass, the first included, may write a carry straight to the loop's result.
+
+    That result may be in the memory of the carry's initial value. If another carry starts from the
+    same value, as in `(b, b)`, then the first pass has to leave that memory intact.
+    """
+    is_shared = loop.overwrites and loop.initials.count(loop.initials[k]) > 1
+    return not is_shared and all(k in each.body.overwritten for each in loop.time_blocks)
