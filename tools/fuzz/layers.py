@@ -1,7 +1,8 @@
-"""Values on slabs of a grid, point sources, probes of a part of a grid, and solvers' loops."""
+"""Slabs of a grid, point sources, probes, solvers' loops, and reductions of short axes."""
 
 from fuzz.arrays import aimed_program, along, interior_stencil, loop, periodic_stencil
 from fuzz.little import condition
+from fuzz.mutation import Choices
 from fuzz.regions import place
 
 _SLABS = "-3:", "-4:", ":3", "2:6", "-7:-2", "5:6", "1:", "2:-1", "-6::2"
@@ -61,13 +62,13 @@ def solver(w, x):
     read = w.pick(("s[1]", f"jnp.roll(s[1], 1, {w.axis(x)})", "s[0]"))
     rate = f"({east} * {read}).sum(dtype=jnp.int32) % 3"
     new = f"(s[0] + {rate} * s[1], {w.pick(('s[1]', read))} - {rate} * {south}, s[2] + 1)"
-    start, trips = f"({x}, {w.pick((k, w.like(x)))}, 0)", f"({w.scalar()}) % 4"
+    start, trips = f"({x}, {w.pick((k, x, w.like(x)))}, 0)", f"({w.scalar()}) % 4"
     loops = (
         f"lax.fori_loop(0, {trips}, lambda _, s: {new}, {start})",
         f"lax.while_loop(lambda s: (s[2] < {trips}) & (s[0].max() != 7), lambda s: {new}, {start})",
     )
     ended = w.assign(w.pick(loops))
-    w.let(f"{ended}[0] ^ {ended}[1]", x)
+    w.let(w.pick((f"{ended}[0] ^ {ended}[1]", f"{ended}[0]", f"{ended}[1]")), x)
 
 
 def stacked(w, x):
@@ -81,6 +82,14 @@ def stacked(w, x):
     w.let(f"{total}.astype({x}.dtype)", x)
 
 
+def short_axes(w, x):
+    """A reduction over neighbouring axes, which may be taken as one row."""
+    x = w.summable(x)
+    grid, axes = w.pick((x, _costly(w, x, x, w.like(x)))), w.pick(("(-2, -1)", "(0, 1)", "None"))
+    total = f"{grid}.{w.pick(('max', 'min'))}({axes}, keepdims=True)"
+    w.let(f"{x} - {w.pick((total, total, f'{grid}.argmax()'))}.astype({x}.dtype)", x)
+
+
 def halves(w, x):
     x = w.summable(x)
     axis, cut, grid = w.axis(x), w.between(1, 7), _costly(w, x, x, w.like(x))
@@ -91,7 +100,7 @@ def halves(w, x):
 
 
 def probe(w, x):
-    x = w.summable(x)
+    x = w.cast(x, "float32") if w.chance(0.7) else w.summable(x)  # Integers are stored whole.
     grid = _costly(w, x, x, w.like(x))
     seen = w.pick(("{0}[{1}]", "({0} * 2)[{1}]", "({0} - {3})[{1}][..., -1:]", "{0}[{2}]"))
     first, second = (seen.format(grid, _slab(w, x), _slab(w, x), x) for _ in range(2))
@@ -109,13 +118,38 @@ STEPS = [
     *4 * [layer],
     *3 * [source],
     halves,
-    stacked,
+    *2 * [stacked],
+    short_axes,
     *2 * [solver],
     *2 * [probe],
     interior_stencil,
     periodic_stencil,
 ]
 EXTENTS = [(40, 300)], [(20, 70), (20, 90)], [(40, 70), (8, 12)], [(8, 12), (8, 40), (8, 40)]
+
+
+def random_sources(seed):
+    """A source's rows get the general code only if they are few among many, so grids are tall."""
+    extents = [(70, 140), (16, 40)], [(3, 6), (66, 90), (8, 20)]
+    return aimed_program(seed, [*4 * [source], periodic_stencil, loop], *extents[seed % 2])
+
+
+def random_solvers(seed):
+    """Two carries start from an argument, which may be donated to either of their results."""
+    rng = Choices(seed)
+    rate = rng.choice(("x.sum() % 3", "x[3, 4]", "1"))
+    reads = "r", "jnp.roll(r, 1, 0)", "r[::-1]", "r.at[2:-2].add(x[4:])"
+    return f"""def program(a, b, offset):
+    def step(_, state):
+        x, r = state
+        x = x * 3 + {rng.choice(("1", "b", "r"))}
+        return x, {rng.choice(reads)} + {rate}
+    start = {rng.choice(("a, a", "a, a", "a, b", "b, a", "a + b, a"))}
+    return lax.fori_loop(0, {rng.choice(("offset % 4", "1", "2", "5"))}, step, start)
+shape = {rng.randint(8, 40), rng.randint(9, 70)}
+arrays = [data(shape, 'int32', 0, False), data(shape, 'int32', 1, False)]
+offsets = [0, 1, 2, 3]
+"""
 
 
 def random_layers(seed):

@@ -138,6 +138,12 @@ PASSES = {
     "stages: coefficients": Pass("stages.coefficients", "shared_formulas", lambda found, *_: found),
     "stages: sources": Pass("stages.updates", "_would_split_a_pass", lambda pulls, *_: pulls),
     "stages: stacked axes": Pass("stages.reductions", "_is_stacked", lambda found, *_: found),
+    "stages: merged reductions": Pass("stages.reductions", "_merged", _always),
+    "stages: demanded boxes": Pass("stages.graph", "Graph._only_within", _gave_one),
+    "stages: batched sources": Pass("stages.updates", "_invert_by_batch", _gave_one),
+    "rows: rare guards": Pass("lower.cpu.versions", "rare_guards", _chose_some),
+    "rows: prefetched margins": Pass("lower.cpu.prefetches", "margins", _always),
+    "llvm: extremes": Pass("backend.llvm.extremes", "_both_ways", _always),
     "buffers: overwritten carries": Pass(
         "schedule.buffers.reuse", "overwrite_carries", lambda _, body: body.overwritten
     ),

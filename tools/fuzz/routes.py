@@ -20,7 +20,7 @@ from fuzz.idioms import random_idiom, random_staged_idiom
 from fuzz.indexing import random_access
 from fuzz.induction import random_induction
 from fuzz.kernels import random_kernel
-from fuzz.layers import random_layers
+from fuzz.layers import random_layers, random_solvers, random_sources
 from fuzz.lists import random_lists, random_particles
 from fuzz.little import LITTLE
 from fuzz.lookups import random_lookups
@@ -74,6 +74,8 @@ ROUTES = {
     "regions/passes": Route(5, random_regions, paths.through_passes),
     "layers/cpu": Route(10, random_layers, paths.on_guarded_cpu),
     "layers/emulator": Route(1, random_layers, paths.on_emulator),
+    "sources/cpu": Route(3, random_sources, paths.on_guarded_cpu),
+    "solvers/cpu": Route(3, random_solvers, paths.on_guarded_cpu),
     "batches/cpu": Route(6, random_batch, paths.on_guarded_cpu),
     "batches/emulator": Route(3, random_batch, paths.on_emulator),
     "trips/passes": Route(15, trips.random_trips, trips.through_passes),

@@ -398,7 +398,7 @@ class Estimator:
             shared -= self.spared_shared
             accesses += 2 * self.bypassable / target.vector_bytes
             rows += 2 * self.bypassable / row_bytes
-        if group.overwrites:  # So are the rows of its other results.
+        if group.overwrites:  # All its results are made in rings, and then copied to memory.
             copied = sum(x.nbytes for x in load.streams if x.is_store) - bypasses * self.bypassable
             accesses += 2 * copied / target.vector_bytes
             rows += 2 * copied / row_bytes

@@ -57,8 +57,8 @@ class Margin(NamedTuple):
 
     array: Array
     address: Expr  # a function of the group's position
-    before: range  # the rows, counted from the tile's first
-    after: range  # and counted from the tile's end
+    before: range  # These rows are counted from the tile's first row.
+    after: range  # These rows are counted from the tile's end.
 
 
 @dataclass

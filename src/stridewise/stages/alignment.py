@@ -9,8 +9,8 @@ even if each element needs only the one at its own place in the grid:
 So a boundary layer joins the group of its grid with no halo. Each axis is aligned on its own:
 
 1. Stages of one length that read each other at distance 0 form a *unit*, which moves as a whole.
-2. Take the units from the longest to the shortest. Each moves just far enough to meet those before
-   it, and no further than their end.
+2. Place the units from the longest to the shortest. Each moves until one of its reads from or by a
+   placed unit has distance 0, but never past the end of the longest stage that it is linked with.
 
 Moving changes no value, since a stage's formula, its store and all its readers follow it.
 """

@@ -271,9 +271,8 @@ class Stager:
             _array(graph, starts[k], storage) if k in starts else None
             for k in range(len(op.results))
         ]
-        is_solver = not (self.target.gpu or self.in_a_block or site.in_task) and waits_for_its_grid(
-            op
-        )
+        is_on_all_cores = not (self.target.gpu or self.in_a_block or site.in_task)
+        is_solver = is_on_all_cores and waits_for_its_grid(op)
         scope = graph.scope_of(
             captured, demands(op.regions), is_arm=op.kind is ops.case, is_solver=is_solver
         )

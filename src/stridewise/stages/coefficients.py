@@ -7,8 +7,9 @@ array once a trip. If several of those are a few operations on one array, that o
 
 1. Expand the formula of each large value that the loop uses, for as long as it stays cheap. Note
    each form of it that reads just one large source.
-2. A source that serves at least two of the values replaces them. Those that serve most go
-   first.
+2. If two values have forms that read the same source, the loop gets those forms and loads only that
+   source. One value is enough if the loop loads the source anyway. Sources that would replace the
+   most values are tried first.
 """
 
 from __future__ import annotations

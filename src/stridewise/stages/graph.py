@@ -222,25 +222,30 @@ class Graph:
         return dict(zip(scope, map(terms.Redirection(fetch), scope.values()), strict=True))
 
     def _for_a_region(self, value: Value, box: Demand | None) -> Term:
-        """A value's term for a region, which reads nothing outside a box of it.
+        """A value's term for a region, which uses nothing of it outside a box.
 
-        Of a computed value, only a small box is stored. Integers are left whole, as indices may
-        look them up anywhere. A value with many parts along a long axis is stored first.
+        A value with many parts along a long axis is stored first.
         """
+        if box and (part := self._only_within(value, box)):
+            return part
         term, shape = self.values[value], value.shape
-        extents = tuple(map(len, box)) if box and not is_integral(value.dtype) else shape
-        funcs = (x.source for x in terms.accesses(term) if isinstance(x.source, Func))
-        if (
-            box
-            and extents != shape
-            and any(is_small_part(math.prod(extents), x.size) for x in funcs)
-        ):
-            inside = (x + span.start for x, span in zip(ix.position(extents), box, strict=True))
-            part = self.define(terms.at(term, inside), extents)
-            here = ix.position(shape)
-            return terms.at(part, (x - span.start for x, span in zip(here, box, strict=True)))
         is_long = any(shape[axis] > LONGEST_UNROLLED for axis in fragmented_axes(term, shape))
         return self.define(term, shape) if is_long else term
+
+    def _only_within(self, value: Value, box: Demand) -> Term | None:
+        """A term that equals a computed value only within a box, if that spares storing much more.
+
+        Integers are left whole, as indices may look them up anywhere.
+        """
+        term, shape, extents = self.values[value], value.shape, tuple(map(len, box))
+        if is_integral(value.dtype) or extents == shape:
+            return None
+        funcs = (x.source for x in terms.accesses(term) if isinstance(x.source, Func))
+        if not any(is_small_part(math.prod(extents), x.size) for x in funcs):
+            return None
+        inside = (x + span.start for x, span in zip(ix.position(extents), box, strict=True))
+        part, here = self.define(terms.at(term, inside), extents), ix.position(shape)
+        return terms.at(part, (x - span.start for x, span in zip(here, box, strict=True)))
 
     def looked_up(self, value: Value) -> list[Value]:
         """The values that the expression of an integer tile reads."""

@@ -6,6 +6,8 @@ ways round. The two results differ only in those cases, in which they are the tw
 
 1. Their bitwise or is a NaN if either is one.
 2. Of two zeros, the minimum has the or of their signs, and the maximum has the and.
+
+Such a NaN has bits of both operands, so its sign and payload may differ from the given NaN's.
 """
 
 from __future__ import annotations
@@ -16,10 +18,14 @@ from stridewise.ir import FLOATS, Op, OpKind, TileType, constant_of, limits, ops
 
 
 def _extreme(f: Function, op: Op) -> str | list[str] | None:
-    tile, is_least = op.result.tile, op.kind is ops.minimum
     # LLVM has short code of its own for a constant operand.
-    if tile.dtype not in FLOATS or any(constant_of(x) is not None for x in op.operands):
+    if op.result.dtype not in FLOATS or any(constant_of(x) is not None for x in op.operands):
         return arithmetic.EMISSIONS[op.kind](f, op)
+    return _both_ways(f, op)
+
+
+def _both_ways(f: Function, op: Op) -> str:
+    tile, is_least = op.result.tile, op.kind is ops.minimum
     bits = TileType(tile.shape, signed(tile.dtype))
     floats, integers, picks = type_of(tile), type_of(bits), []
     for a, b in op.operands, op.operands[::-1]:
