@@ -239,3 +239,12 @@ def test_processes_that_time_a_program_make_equally_many_calls(monkeypatch):
     comparison.race(lambda: calls.append(0), lambda: None)
     assert len(calls) == 1 + comparison.SHARED_ROUNDS
     assert sw.profile(step, sharded(32, 8)).calls == comparison.SHARED_ROUNDS
+
+
+def test_an_op_that_is_read_as_several_gives_its_shardings_to_the_right_ones():
+    def fn(u):
+        ones = jnp.ones((*u.shape[:1], 1))
+        return lax.linalg.tridiagonal_solve(0 * ones, 2 * ones, 0 * ones, u[:, None]) + 1
+
+    u = sharded(16, 3)
+    np.testing.assert_allclose(sw.jit(fn)(u), jax.jit(fn)(u), rtol=1e-6)

@@ -1,6 +1,11 @@
 """Tables of all pairs of records, and several reductions of them along either axis."""
 
+import dataclasses
+from unittest import mock
+
+from fuzz import paths
 from fuzz.writer import Writer
+from stridewise.schedule.tiling import Tilings
 
 TABLES = (
     "(d * d).sum(2)",
@@ -35,3 +40,33 @@ def random_tables(seed):
         for k in range(2)
     )
     return w.function("program(a, b, offset)") + f"arrays = [{arrays}]\noffsets = [0, 7]\n"
+
+
+ROWS = (
+    *("a * b + offset", "jnp.abs(a - b) % 5", "a * b[0] - b[:, :1]", "(a > b) * a // 2"),
+    "a + jnp.roll(b, 1, 0)",
+)
+ALONG_ROWS = ("{}.sum(1)", "{}.max(1)", "{}.argmin(1)", "({} > 2).any(1)", "({} * b).sum(1)")
+
+
+def random_joins(seed):
+    """Rows that are reduced, and also stored, added down their columns, or read again later."""
+    w = Writer(seed)
+    rows = w.assign(w.pick(ROWS))
+    rows = w.assign(f"({rows} * {rows} + {rows} // 3) % 7")
+    total = w.assign(w.pick(ALONG_ROWS).format(rows))
+    others = rows, f"{rows}.sum(0)", f"{rows} - {total}[:, None]", f"{rows}[1:] - {rows}[:-1]"
+    w.line(f"return [{total}, {', '.join(w.random.sample(others, w.between(1, 2)))}]")
+    shape, dtype = (w.between(2, 90), w.between(33, 300)), w.pick(("int8", "int32", "float32"))
+    arrays = ", ".join(f"data({shape}, {dtype!r}, {k}) % 4" for k in range(2))
+    return w.function("program(a, b, offset)") + f"arrays = [{arrays}]\noffsets = [3]\n"
+
+
+def in_whole_rows(source, seed):
+    """Loops join only where a row is reduced in one block, and no rows are jammed."""
+    target = dataclasses.replace(paths.random_target(seed), reduction_block=4096)
+    with (
+        mock.patch.object(paths, "random_target", lambda _: target),
+        mock.patch.object(Tilings, "may_jam", False),
+    ):
+        paths.on_guarded_cpu(source, seed)

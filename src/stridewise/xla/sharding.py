@@ -43,7 +43,7 @@ def localize(
         unread = "XLA shards this program automatically; use `shard_map`"
         _note(Left(op, unread) for op in program.function.ops if op.kind not in idle)
         return
-    layouts = shardy.layouts_of(function, program.function, mesh)
+    layouts = shardy.layouts_of(function, program, mesh)
     divider = _Divider(program.function, mesh.mesh, layouts)
     done, left = divider.divided()
     _note(x for x in left if x.op.origin.name != "sdy.manual_computation")

@@ -63,7 +63,7 @@ def mesh_of(function: Any) -> NamedMesh | None:
     return next(_meshes(_module_of(function.operation)), None)
 
 
-def layouts_of(function: Any, program: Block, mesh: NamedMesh) -> dict[Value, Layout]:
+def layouts_of(function: Any, program: frontend.Program, mesh: NamedMesh) -> dict[Value, Layout]:
     """The layout of each value of the program read from a function, if it is a plain one.
 
     There are none if the function is called with several shardings, as it has only one body.
@@ -80,15 +80,18 @@ def layouts_of(function: Any, program: Block, mesh: NamedMesh) -> dict[Value, La
             layout = _layout(sharding, value, symbols, mesh.names)
             found[value] = layout and mesh.mesh.without_idle_axes(value.shape, layout)
 
-    for k, value in enumerate(program.arguments):
+    for k, value in enumerate(program.function.arguments):
         for sharding in shardings.get(-1 - k, []):
             note(value, sharding)
-    for _, group in itertools.groupby(_in_order(program), lambda op: op.origin.outermost):
+    for _, group in itertools.groupby(_in_order(program.function), lambda op: op.origin.outermost):
         *inner, last = group  # One op of the source may have become several.
         source = last.origin.outermost
         own = [source.attributes["sharding"]] if _is_closed_constraint(source) else None
-        for pair in zip(last.results, own or shardings.get(sources[source], []), strict=False):
-            note(*pair)
+        made = {program.handles.get(x): x for op in (*inner, last) for x in op.results}
+        known = own or shardings.get(sources[source], [])
+        for result, sharding in zip(source.results, known, strict=False):
+            if result in made:
+                note(made[result], sharding)
         for op in (*inner, last):
             _infer(op, last, found)
     return {value: layout for value, layout in found.items() if layout is not None}
