@@ -134,6 +134,12 @@ def random_sources(seed):
     return aimed_program(seed, [*4 * [source], periodic_stencil, loop], *extents[seed % 2])
 
 
+def _halos(seed):
+    """Stencils on three axes, whose tiles read rows that no nest of theirs computes."""
+    steps = [*3 * [interior_stencil], periodic_stencil, layer]
+    return aimed_program(seed, steps, (6, 12), (20, 40), (16, 40), most_steps=3)
+
+
 def random_solvers(seed):
     """Two carries start from an argument, which may be donated to either of their results."""
     rng = Choices(seed)
@@ -153,4 +159,6 @@ offsets = [0, 1, 2, 3]
 
 
 def random_layers(seed):
+    if seed % 7 == 6:
+        return _halos(seed)
     return aimed_program(seed, STEPS, *EXTENTS[seed % len(EXTENTS)], most_steps=3)
