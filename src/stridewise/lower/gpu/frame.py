@@ -158,10 +158,10 @@ class Evaluator(Lanes):
         assumed = self._values.get(term)
         return assumed or self.builder.remember((self, term), lambda: self._emit(term))
 
-    def _load(self, source: Source, index: Index) -> Value:
+    def _load(self, source: Source, index: Index, neighbours: Sequence[Index] = ()) -> Value:
         if isinstance(source, Stage) or self.width == 1:
             return self.frame.load(source, index)
-        return super()._load(self.frame.view(source), index)
+        return super()._load(self.frame.view(source), index, neighbours)
 
     def _reduce_row(self, reduction: Reduction) -> Value:
         return self._reduce_across(reduction)
