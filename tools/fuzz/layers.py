@@ -85,7 +85,8 @@ def stacked(w, x):
 def short_axes(w, x):
     """A reduction over neighbouring axes, which may be taken as one row."""
     x = w.summable(x)
-    grid, axes = w.pick((x, _costly(w, x, x, w.like(x)))), w.pick(("(-2, -1)", "(0, 1)", "None"))
+    grid, every = w.pick((x, _costly(w, x, x, w.like(x)))), tuple(range(len(x.shape)))
+    axes = w.pick((every[-2:], every[:2], None))
     total = f"{grid}.{w.pick(('max', 'min'))}({axes}, keepdims=True)"
     w.let(f"{x} - {w.pick((total, total, f'{grid}.argmax()'))}.astype({x}.dtype)", x)
 
