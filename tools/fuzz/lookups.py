@@ -39,7 +39,9 @@ def permuted(w, x):
     count = x.shape[axis]
     order = f"jnp.array({[w.between(0, count - 1) for _ in range(count)]})"
     trip = f"lambda t, y: y.at[{':, ' * axis}{order}[t]].max(y.take(t, {axis}))"
+    read = f"lambda t, y: y.at[{':, ' * axis}t].max(y[{':, ' * axis}{order}[t]] - 1)"
     forms = (
+        f"lax.fori_loop(0, {count}, {read}, {x})",
         f"jnp.take({x}, {order}, {axis}) + {x}",
         f"lax.fori_loop(0, {count}, {trip}, {x})",
     )

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stridewise.ir import Block, Builder, ops
+from stridewise.limits import LARGEST_LOCAL
 
 
 def _changed(result, function, *_):
@@ -108,6 +109,13 @@ PASSES = {
     "loop_batches.strips": Pass(
         "transform.batches.loop_batches", "_strip_size", lambda size, *given: size < given[-1]
     ),
+    "loop_batches.one dot": Pass("transform.batches.loop_batches", "_as_one_dot", _gave_one),
+    "distribution.strips": Pass(
+        "transform.loops.distribution", "_strip_size", lambda size, trips, _: size and size < trips
+    ),
+    "distribution.unrepeatable": Pass(
+        "transform.loops.distribution", "_Body._unrepeatable", lambda values, *_: values
+    ),
     "batch_lanes.turned": Pass("transform.batches.batch_lanes", "Turner.restored", _always),
     "decisions.decide(gather)": Pass(
         "transform.slicing.decisions", "decide", _sliced(ops.gather), _with_replacements
@@ -155,6 +163,15 @@ PASSES = {
     "gathers: windows": Pass("lower.gathers", "_through_window", _always),
     "gathers: neighbours": Pass("lower.gathers", "_side_by_side", _always),
     "gathers: tabulated indices": Pass("lower.frame", "Frame.tabulated", _gave_one),
+    "stages: prefetched stacks": Pass(
+        "schedule.stacks", "rounds_of_prefetches", lambda rounds, *_: rounds
+    ),
+    "stages: formulas in loops": Pass("stages.graph", "_cheap_formula", _gave_one),
+    "stages: many scalars in line": Pass(
+        "lower.cpu.nests",
+        "GroupEmitter.emit",
+        lambda _, own, *__: own.group.is_tiny and len(own.group.rings) > LARGEST_LOCAL // 4,
+    ),
     "stages: packing": Pass("stages.packing", "pack_gathers", _chose_some),
     "stages: rematerialization": Pass("stages.rematerialization", "rematerialize", _chose_some),
     "stages: fragments": Pass("stages.fields", "_parts", lambda parts, _: len(parts) > 1),

@@ -138,12 +138,12 @@ def many_stacks(w, x):
 
 def shared_sums(w, x):
     """Multiply-adds and sums that are needed both on a recurrence and off it."""
-    x, name = w.summable(x), w.fresh("body")
+    x, name = w.cast(w.summable(x), "float32"), w.fresh("body")
     with w.nested(f"def {name}(c, row):"):
         factor = f"({x}[0] * {x}[-1] + 1).clip(-3, 3)"
-        w.line(f"u = {w.pick(('2 * c + row', 'row.sum() + row', f'{factor} * row'))}")
+        w.line(f"u = {w.pick((*3 * ['3 * c + row'], 'row.sum() + c', f'{factor} * row'))}")
         w.line("top = jnp.clip(jnp.maximum(c - 1, u), -9, 9)")
-        w.line("return top, (top - u) * c")
+        w.line("return top, jnp.floor(1.37 * jnp.sin(jnp.clip((top - u) * c, -9, 9)) + 0.171)")
     w.let(f"lax.scan({name}, {x}[0], {x})[1]", x)
 
 
@@ -173,7 +173,7 @@ def _distributed(path):
 
     def check(source, seed):
         limit = random.Random(seed).choice((100, 400, *2 * [distribution.LARGEST_STRIP]))
-        stacking = random.Random(seed).choice((1e-12, 1e-10))
+        stacking = random.Random(seed).choice((1e-12, 1e-10, 1e-9))
         prices = {"stacking": lambda *_: stacking, "repays": lambda _, saving, *__: saving > 0}
         with (
             mock.patch.multiple(distribution, LARGEST_STRIP=limit, FEWEST_BATCHED=2),
