@@ -25,6 +25,7 @@ def test_nans_and_signed_zeros_pass_through_vectors(has_extremes):
         results, (np.minimum, np.maximum), (np.logical_or, np.logical_and), strict=True
     ):
         np.testing.assert_array_equal(got, pick(a, b))
+        assert not np.signbit(got[np.isnan(got)]).any()
         zeros = (a == 0) & (b == 0)
         np.testing.assert_array_equal(
             np.signbit(got)[zeros], sign(np.signbit(a), np.signbit(b))[zeros]
