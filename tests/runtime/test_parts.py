@@ -102,6 +102,23 @@ def test_an_error_reaches_the_caller_once_the_workers_have_ended(error):
     assert len(started) < 1000 and threading.active_count() <= before
 
 
+def test_a_ctrl_c_that_leaves_llvmlite_locked_blocks_no_worker():
+    lock, caller = machine.llvm.ffi.lib._lock._lock, threading.current_thread()
+    has_started, is_held, acquired = threading.Event(), threading.Event(), []
+
+    def work(_):
+        if threading.current_thread() is caller:
+            has_started.wait(60), lock.acquire(), is_held.set()
+            raise KeyboardInterrupt
+        has_started.set(), is_held.wait(60)
+        acquired.append(lock.acquire(timeout=10))
+        lock.release()
+
+    with pytest.raises(KeyboardInterrupt):
+        parts._side_by_side(work, range(2), 2)
+    assert acquired == [True]
+
+
 def test_the_caller_does_all_where_no_thread_can_start(compiled, small_parts, monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")

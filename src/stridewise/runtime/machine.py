@@ -125,6 +125,16 @@ def _unlocked(name: str) -> Any:
     return getattr(function, "_cfn", function)
 
 
+def release_lock() -> None:
+    """Give up llvmlite's lock, if this thread holds it. Call this before waiting for another.
+
+    The lock is released by Python code, so a Ctrl-C during a call of LLVM can leave it held.
+    """
+    with contextlib.suppress(RuntimeError, AttributeError):
+        while True:
+            llvm.ffi.lib._lock._lock.release()
+
+
 @contextlib.contextmanager
 def parsed(source: str | bytes, machine: Any, context: Any = None) -> Iterator[Any]:
     """The module for some text or bitcode, by default in a context of its own.

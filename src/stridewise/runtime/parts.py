@@ -127,6 +127,7 @@ def _side_by_side(work: Callable[[T], bytes], jobs: Sequence[T], threads: int) -
         take_jobs()
     finally:
         waiting.clear()
+        machine.release_lock()
         for worker in filter(threading.Thread.is_alive, workers):
             worker.join()
     if errors:
