@@ -30,11 +30,13 @@ class Coverage:
         """Each route is tried once. Then a rare rule gets a variant of a program that reached it.
 
         Programs that are not variants are shared among the routes partly by their weights, and
-        partly so that each route gets as much time as any other. Only they find a rule first.
+        partly so that each route gets as much time as any other. Only they find a rule first,
+        so there are more of them for as long as some rule has never fired.
         """
         rng = random.Random(f"steering {seed}")
         reached = [name for name, cases in self.programs.items() if cases]
-        if not reached or any(x not in self.seconds for x in routes) or rng.random() > STEERED:
+        share = STEERED if len(reached) == len(self.programs) else STEERED / 2
+        if not reached or any(x not in self.seconds for x in routes) or rng.random() > share:
             neglected = min(routes, key=lambda x: self._explored[x])
             is_first = neglected not in self.seconds
             return Case(neglected if is_first or seed % 2 else route_of(seed, routes), seed)
