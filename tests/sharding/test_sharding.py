@@ -23,7 +23,7 @@ ROWS = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices("cpu")), "x"), j
 
 
 def reports(mesh, mode, *names):
-    command = [sys.executable, Path(__file__).with_name("programs.py"), mesh, mode, *names]
+    command = [sys.executable, Path(__file__).with_name("sharded_programs.py"), mesh, mode, *names]
     run = subprocess.run(command, capture_output=True, text=True)
     assert not run.returncode, run.stderr
     return dict(map(json.loads, run.stdout.splitlines()))
