@@ -69,7 +69,13 @@ def test_each_effect_happens_once_and_in_order(ordered):
 
 def switched(u, marks):
     def body(t, state):
-        arms = [smooth, by_xla, lambda u: u + 1, lambda u: -by_xla(u), lambda u: u[::-1]]
+        arms = [
+            smooth,
+            by_xla,
+            lambda u: smooth(smooth(u)),
+            lambda u: -by_xla(u),
+            lambda u: u[::-1],
+        ]
         u = lax.switch(marks[t] + t % 4, arms, state[0])
         return u, state[1].at[t].set(u[0]), state[0]
 
