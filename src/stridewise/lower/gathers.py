@@ -30,7 +30,7 @@ from stridewise.lower.frame import Frame, View
 from stridewise.lower.patterns import lanes_of
 from stridewise.schedule.gathers import Table, permuted_lanes, table_of
 from stridewise.schedule.prefetching import is_listed
-from stridewise.stages.terms import Read, Term, is_data, walk
+from stridewise.stages.terms import REDUCTION_VARIABLE, Read, Term, is_data, walk
 
 # One way to make the vectors of some neighbours: for each record in turn, each field.
 Way: TypeAlias = Callable[[], Sequence[Value]]
@@ -100,12 +100,22 @@ def load(lanes: Vectors, view: View, index: Index, neighbours: Sequence[Index]) 
             return way()
         if len(starts) > 1 and not table:
             way = functools.partial(_side_by_side, b, view, starts, fields, way)
-        if count and view.array and view.capacity >= 2 * count:
+        if count and view.array and view.capacity >= 2 * count and not _is_from_rows(lanes, first):
             way = functools.partial(_through_window, b, view, starts, fields, count, way)
         return way()
 
     field = index[-1].constant if fields > 1 else 0
     return b.remember((lanes, view, fields, *firsts), tested)[firsts.index(first) * fields + field]
+
+
+def _is_from_rows(lanes: Vectors, index: Index) -> bool:
+    """Whether indices come from the rows of a stored list, as those of a sparse matrix do.
+
+    Such entries are distinct and seldom close, so the test of a window would only cost time.
+    """
+    lists = [x.detail for x in ix.atoms_in(index) if isinstance(x, ix.Lookup)]
+    is_reduced = lanes.name == REDUCTION_VARIABLE
+    return all(view.array and (is_reduced or len(view.shape) > 1) for view in lists)
 
 
 def _table_of(lanes: Vectors, view: View, index: Index, count: int) -> Table | None:
