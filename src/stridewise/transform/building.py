@@ -36,6 +36,13 @@ def with_window(b: Builder, tile: Value, start: Value, new: Value) -> Value:
     return b(ops.dynamic_update_slice, tile, new, start, *zeros)
 
 
+def fitted(b: Builder, tile: Value, shape: Shape) -> Value:
+    """The tile with the end of each axis cut off, or padded with zeros, to give it this shape."""
+    for axis, extent in enumerate(shape):
+        tile = b.pad(tile, axis, 0, extent - tile.shape[axis])
+    return tile
+
+
 def unstack(b: Builder, tile: Value, axis: int) -> list[Value]:
     return [element(b, tile, axis, place) for place in range(tile.shape[axis])]
 

@@ -21,6 +21,7 @@ from stridewise.ir import I32, U32, Block, Builder, Op, TileType, Value, ops
 from stridewise.ir.ops import collectives
 from stridewise.limits import FAR, MESSAGE, MOST_DIVISIONS
 from stridewise.target import CPU_RATES
+from stridewise.transform.building import fitted
 from stridewise.transform.partition import Left, Partition, Region
 from stridewise.transform.sharding import DeepLocalizer, HaloPrices, Layout, Mesh, NotLocalError
 from stridewise.xla import shardy
@@ -152,19 +153,17 @@ def _replace(
         sizes = zip(mesh.mesh.local_shape(value.shape, layouts[value]), layouts[value], strict=True)
         return TileType(tuple(n * mesh.mesh.count(axes) for n, axes in sizes), value.dtype)
 
-    def fitted(source: Any, old: TileType, new: TileType) -> Any:
+    def resized(source: Any, old: TileType, new: TileType) -> Any:
         b = Builder([old])
-        (tile,) = (argument,) = b.block.arguments
-        for axis, (before, after) in enumerate(zip(old.shape, new.shape, strict=True)):
-            tile = b.pad(tile, axis, 0, after - before)
-        return stablehlo.write(b.finish([tile]), {argument: source})[0]
+        (argument,) = b.block.arguments
+        return stablehlo.write(b.finish([fitted(b, argument, new.shape)]), {argument: source})[0]
 
     before = region.before.origin.outermost if region.before else program.terminators[region.block]
     with ir.InsertionPoint(before), region.ops[-1].origin.outermost.location:
         manual = ir.Operation.create(
             "sdy.manual_computation",
             results=stablehlo.types_of(Value(even(x)) for x in region.outputs),
-            operands=[fitted(handles[x], x.tile, even(x)) for x in region.inputs],
+            operands=[resized(handles[x], x.tile, even(x)) for x in region.inputs],
             attributes={
                 "in_shardings": mesh.attribute([layouts[x] for x in region.inputs]),
                 "out_shardings": mesh.attribute([layouts[x] for x in region.outputs]),
@@ -182,7 +181,7 @@ def _replace(
             manual.erase()  # XLA runs the region after a fault, so the module must stay valid.
             raise
         for value, result in zip(region.outputs, manual.results, strict=True):
-            new = fitted(result, even(value), value.tile)
+            new = resized(result, even(value), value.tile)
             stablehlo.replace_uses_from(handles[value], new, before)
             handles[value] = new
 

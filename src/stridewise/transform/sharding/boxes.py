@@ -121,7 +121,8 @@ def _whole_operands(op: Op) -> list[Box]:
     return [whole(x.shape) for x in op.operands]
 
 
-def _passed_on(value: Value, box: Box) -> Piece:
+def passed_on(value: Value, box: Box) -> Piece:
+    """The piece that only reads a box of a value."""
     return Piece([(value, box)], lambda _, x: [x])
 
 
@@ -220,7 +221,7 @@ def _pad(op: Op, box: Box) -> tuple[Box, Piece]:
     if 0 in shape_of(read):
         return box, _filled(op.operands[1:], box)
     if not any((*lows, *highs, *op["gaps"])):
-        return box, _passed_on(op.operands[0], read)
+        return box, passed_on(op.operands[0], read)
     return box, _again(op, [read], lows=lows, highs=highs)
 
 
@@ -279,7 +280,7 @@ def _dynamic_slice(op: Op, box: Box) -> tuple[Box, Piece]:
             made = replaced(made, axis, box[axis])
             read = replaced(read, axis, _spanned(box[axis], source.shape[axis], start))
     if None not in starts:
-        return made, _passed_on(source, read)
+        return made, passed_on(source, read)
     zeros = [None if start is None else 0 for start in starts]
     return made, _with_starts(op, [(source, read)], zeros, sizes=shape_of(made))
 
@@ -295,9 +296,9 @@ def _dynamic_update_slice(op: Op, box: Box) -> tuple[Box, Piece]:
             part = window if extent == window.extent else _overlap(window, start, extent)
             read, starts[axis] = replaced(read, axis, part), start + part.start - window.start
     if 0 in shape_of(read):
-        return made, _passed_on(old, made)
+        return made, passed_on(old, made)
     if shape_of(read) == shape_of(made):
-        return made, _passed_on(new, read)
+        return made, passed_on(new, read)
     return made, _with_starts(op, [(old, made), (new, read)], starts)
 
 

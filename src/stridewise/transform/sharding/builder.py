@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 
-from stridewise.index import Shape
 from stridewise.ir import (
     I32,
     I64,
@@ -77,11 +76,6 @@ class ShardBuilder(Rewriter):
         value = Value(TileType((), I32 if number < limits(I32)[1] // 2 else I64))
         self.parameters[value] = number
         return value
-
-    def filled_to(self, tile: Value, shape: Shape) -> Value:
-        for axis, extent in enumerate(shape):
-            tile = self.pad(tile, axis, 0, extent - tile.shape[axis])
-        return tile
 
     def cut(self, tile: Value, held: Box, wanted: Box) -> Value:
         """From a tile that holds one box of an array, a box within that."""

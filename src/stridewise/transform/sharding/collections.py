@@ -23,9 +23,9 @@ from stridewise.index import Shape
 from stridewise.ir import BF16, BOOL, F16, F32, Block, Builder, Op, TileType, Value, ops
 from stridewise.limits import FAR
 from stridewise.transform.batches.batch_axis import copied_regions
-from stridewise.transform.building import element
+from stridewise.transform.building import element, fitted
 from stridewise.transform.sharding import boxes
-from stridewise.transform.sharding.boxes import Piece
+from stridewise.transform.sharding.boxes import Piece, passed_on
 from stridewise.transform.sharding.dataflow import Dataflow, read_as
 from stridewise.transform.sharding.layouts import Layout, Mesh, NotLocalError, axes_of
 from stridewise.transform.sharding.restriction import restricted
@@ -49,11 +49,11 @@ class Collection(NamedTuple):
 
 def _padded(piece: Piece, shape: Shape) -> Piece:
     """The piece with results of this shape, as the last shard of an uneven axis has less."""
-    return Piece(piece.reads, lambda b, *xs: [b.filled_to(x, shape) for x in piece.build(b, *xs)])
+    return Piece(piece.reads, lambda b, *xs: [fitted(b, x, shape) for x in piece.build(b, *xs)])
 
 
 def own_part(mesh: Mesh, value: Value, layout: Layout, shard: int) -> Piece:
-    piece = Piece([(value, mesh.owned(shard, value.shape, layout))], lambda _, x: [x])
+    piece = passed_on(value, mesh.owned(shard, value.shape, layout))
     return _padded(piece, mesh.local_shape(value.shape, layout))
 
 

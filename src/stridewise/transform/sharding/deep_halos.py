@@ -24,8 +24,8 @@ from typing import NamedTuple, TypeAlias
 from stridewise.analysis.induction import constant_trips
 from stridewise.ir import I32, Block, Builder, Op, TileType, Value, ops
 from stridewise.limits import LARGEST_GATHER, LONGEST_ROUND, MOST_VISITS, WORTHWHILE
-from stridewise.transform.building import element, with_window
-from stridewise.transform.sharding.boxes import Piece
+from stridewise.transform.building import element, fitted, with_window
+from stridewise.transform.sharding.boxes import Piece, passed_on
 from stridewise.transform.sharding.builder import ShardBuilder
 from stridewise.transform.sharding.halos import Held
 from stridewise.transform.sharding.layouts import Box, Layout, Mesh, NotLocalError, hull, shape_of
@@ -130,7 +130,7 @@ class DeepLocalizer(Localizer):
 
     def _trip(self, split: _Split, shard: int, boxes: Boxes) -> Piece:
         """These boxes of the stepped carries after one trip, and then the parts of the cuts."""
-        goals = [Piece([(split.body.results[k], x)], lambda _, x: [x]) for k, x in boxes.items()]
+        goals = [passed_on(split.body.results[k], x) for k, x in boxes.items()]
         goals += (self.collections[op].part(shard) for op in split.cuts)
         return restricted(split.cone, goals)[0]
 
@@ -284,7 +284,7 @@ class DeepLocalizer(Localizer):
             finals = [*_repeated(b, trips, [*given[: len(boxes)], *empty], step)]
             for place, (k, own) in enumerate(self._owned(split, shard).items()):
                 shape = self.local_type(split.loop.results[k]).shape
-                finals[place] = b.filled_to(b.cut(finals[place], boxes[k], own), shape)
+                finals[place] = fitted(b, b.cut(finals[place], boxes[k], own), shape)
             return finals
 
         return Piece([*reads, (count, ())] if count else reads, build)

@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from stridewise.ir import Op, Value
-from stridewise.transform.sharding.boxes import Piece, Read, making
+from stridewise.transform.sharding.boxes import Piece, Read, making, passed_on
 from stridewise.transform.sharding.builder import ShardBuilder
 from stridewise.transform.sharding.dataflow import sliced
-from stridewise.transform.sharding.layouts import Box, hull, whole
+from stridewise.transform.sharding.layouts import Box, hull, shape_of, whole
 
 
 def restricted(cone: Sequence[Op], goals: Sequence[Piece]) -> tuple[Piece, list[Op]]:
@@ -43,7 +43,7 @@ def restricted(cone: Sequence[Op], goals: Sequence[Piece]) -> tuple[Piece, list[
             box = hull(set().union(*asked.values()))
             if op.kind is sliced:
                 (block,) = op.regions
-                own = [Piece([(x, box)], lambda _, x: [x]) for x in block.results]
+                own = [passed_on(x, box) for x in block.results]
                 (piece, inner), larger = restricted(block.ops, own), box
                 excessive += [op] * bool(inner)
             else:
@@ -71,7 +71,7 @@ def restricted(cone: Sequence[Op], goals: Sequence[Piece]) -> tuple[Piece, list[
 def _taken(b: ShardBuilder, held: Mapping[Value, tuple[Value, Box]], read: Read) -> Value:
     value, box = read
     if not value.tile.size:
-        return b.constant(0, value.dtype, tuple(x.size for x in box))
+        return b.constant(0, value.dtype, shape_of(box))
     return b.cut(*held[value], box)
 
 
