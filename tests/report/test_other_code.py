@@ -54,6 +54,59 @@ def test_a_run_with_nothing_to_report_says_so(tmp_path):
     assert re.search(r"ZeroDivisionError.*never imported JAX.\n$", done.stderr, re.DOTALL)
 
 
+UNTIDY = """\
+import atexit, os, pickle, tempfile, threading
+import jax, jax.numpy as jnp, numpy as np, stridewise as sw
+from stridewise.report import comparison
+from stridewise.xla import tuning
+
+class State:
+    pass
+
+def named(name):
+    function = lambda u, unused=None: jnp.roll(u, 1) * 2
+    function.__name__ = name
+    return function
+
+u, deleted = np.ones(64, "f4"), jnp.ones(3)
+deleted.delete()
+jax.jit(named("ignoring"))(u, deleted)
+
+twice = jax.jit(named("twice"))
+twice.lower(u).compile({"xla_cpu_enable_fast_math": False})(u), twice(u), twice(u)
+
+comparison.SECONDS, tuning.TRIAL, tuning.FINAL = 0.01, 0.01, 0.01
+sw.compare(named("compared"), u), sw.jit(named("tuned"), tune=True)(u)
+
+def late():
+    threading.main_thread().join()
+    jax.jit(named("late"))(u)
+
+threading.Thread(target=late).start()
+atexit.register(lambda: print(pickle.loads(pickle.dumps(State)) is State, os.path.exists(__file__)))
+if os.name != "nt":
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+
+def interrupt(_):
+    raise KeyboardInterrupt
+
+try:
+    jax.jit(lambda u: jax.pure_callback(interrupt, u, u * 2))(u)
+except BaseException:
+    pass
+"""
+
+
+@pytest.mark.parametrize("words", [["app.py"], ["-m", "app"]])
+def test_a_report_has_just_the_programs_own_calls_however_it_runs(tmp_path, words):
+    done = run(tmp_path, UNTIDY, "--profile", *words)
+    assert (done.returncode, done.stdout) == (0, "True True\n")
+    calls = {name: int(count) for count, name in re.findall(r"% +(\d+)  (\S+)\n", done.stderr)}
+    assert calls.pop("tuned", 1) == 1  # It is not listed if plain XLA has won.
+    assert calls == {"ignoring": 1, "twice": 3, "late": 1, "<lambda>": 1}
+
+
 def test_a_function_from_filter_jit(monkeypatch):
     eqx = pytest.importorskip("equinox")
     monkeypatch.setattr(comparison, "SECONDS", 0.01)

@@ -9,7 +9,7 @@ from support import kernel_calls
 
 import stridewise as sw
 import stridewise.tile as ct
-from stridewise.runtime import probe, system
+from stridewise.runtime import native, probe, system
 
 X = np.arange(5000, dtype=np.float32)
 
@@ -30,6 +30,8 @@ def test_a_trial_passes_whatever_the_settings_and_is_made_once(monkeypatch):
     assert probe.obstacle() == ""
     monkeypatch.setattr(probe, "_CHILD", "1 / 0")
     assert probe.obstacle.__wrapped__() == ""
+    monkeypatch.setenv("STRIDEWISE_RECYCLE", "0")
+    assert "ZeroDivisionError" in probe.obstacle.__wrapped__()
 
 
 @ct.kernel
@@ -50,6 +52,8 @@ def test_after_a_crash_xla_runs_the_program_and_there_is_one_warning(monkeypatch
         sw.jit(reverse, fallback=False)(X)
     with pytest.raises(sw.Error, match="ended its process"):
         ct.launch(None, (1,), copy, (X.copy(),))
+    with pytest.raises(sw.Error, match="ended its process"):
+        native.handler()
 
 
 @pytest.mark.parametrize(

@@ -362,6 +362,17 @@ def test_an_unchanged_script_runs_with_its_own_options(tmp_path):
     assert f'launched from "{script}", line 15' in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("text", "start"),
+    [("\nif", "stridewise: error: {}:2: this is not valid"), ("raise SyntaxError", "Traceback")],
+)
+def test_only_a_scripts_own_syntax_is_called_invalid(tmp_path, text, start):
+    (script := tmp_path / "script.py").write_text(text)
+    command = [sys.executable, "-m", "stridewise", "run", str(script)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and done.stderr.startswith(start.format(script))
+
+
 def test_written_members_of_a_list_may_not_overlap():
     @ct.kernel
     def fill(outputs, inputs):

@@ -155,9 +155,10 @@ def test_the_command_runs_a_program_on_our_kernels(words, first, tmp_path):
 
 
 def test_the_command_tells_its_own_errors_from_the_programs(tmp_path):
-    (tmp_path / "bad.py").write_text("import missing_module")
+    (script := tmp_path.resolve() / "bad.py").write_text("import missing_module")
     for words, start, end in [
-        (["bad.py"], 'Traceback (most recent call last):\n  File "bad.py"', "'missing_module'"),
+        (["bad.py"], f'Traceback (most recent call last):\n  File "{script}"', "'missing_module'"),
+        (["-m", "absent.inner"], "stridewise: error: cannot run absent.inner", "'absent'"),
         (["absent.py"], "stridewise: error: cannot read absent.py", "no such file"),
         (["-m", "absent"], "stridewise: error: cannot run absent", "No module named absent"),
         (["-m"], "stridewise: error: expected", "MODULE [ARGS]`"),

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import importlib.machinery
 import itertools
 import os
-import runpy
 import sys
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import stridewise
+from stridewise.cli.main_module import run_module, run_script
 from stridewise.errors import InputError
 
 _USAGE = (
@@ -21,6 +22,8 @@ _USAGE = (
     "or the same with `-m MODULE [ARGS]`"
 )
 _REPORTS = ("--explain", "--profile")
+# The frames of these modules are left out of a traceback.
+_LAUNCHERS = (__name__, run_script.__module__, "runpy", "importlib.util")
 
 
 class _Session:
@@ -83,17 +86,18 @@ def run(words: Sequence[str]) -> None:
     reports = [*itertools.takewhile(_REPORTS.__contains__, words)]
     match words[len(reports) :]:
         case ["-m", module, *arguments]:
-            start, name, folder = _run_module, module, os.getcwd()
+            start, name, folder = run_module, module, os.getcwd()
         case [script, *arguments] if not script.startswith("-"):
             if not os.path.exists(script):
                 raise InputError(f"cannot read {script}: there is no such file")
-            start, name, folder = _run_script, script, os.path.dirname(os.path.realpath(script))
+            start, name, folder = run_script, script, os.path.dirname(os.path.realpath(script))
         case _:
             raise InputError(_USAGE)
     sys.argv = [name, *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = folder
     session = _Session(reports)
+    atexit.register(session.end)  # By then the program's threads and its own handlers have ended.
     if "jax" in sys.modules:
         session.begin()
     else:
@@ -102,19 +106,9 @@ def run(words: Sequence[str]) -> None:
         start(name)
     except Exception as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        while frames and frames.tb_frame.f_globals.get("__name__") in _LAUNCHERS:
             frames = frames.tb_next
         if not frames and isinstance(error, ImportError | OSError):  # it never began
             raise InputError(f"cannot run {name}: {error}") from None
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(1)
-    finally:
-        session.end()
-
-
-def _run_script(name: str) -> None:
-    runpy.run_path(name, run_name="__main__")
-
-
-def _run_module(name: str) -> None:
-    runpy.run_module(name, run_name="__main__", alter_sys=True)

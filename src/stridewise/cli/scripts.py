@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import runpy
 import sys
 import traceback
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from stridewise import tile
+from stridewise.cli import main_module
 from stridewise.errors import InputError
 from stridewise.tile import hardware
 
@@ -55,12 +55,12 @@ def run(script: str, arguments: Sequence[str]) -> None:
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).resolve().parent))
     try:
-        runpy.run_path(script, run_name="__main__")
+        code = main_module.compiled(script)
     except SyntaxError as error:
-        if error.filename not in (script, None):  # then the traceback shows who imported it
-            raise
         place = f"{script}:{error.lineno}" if error.lineno else script
         raise InputError(f"{place}: this is not valid Python: {error.msg}") from None
+    try:
+        main_module.run_code(code)
     except tile.TileError as error:
         *_, call = filter(_is_users, traceback.extract_tb(error.__traceback__))
         place = f'launched from "{call.filename}", line {call.lineno}'

@@ -18,7 +18,7 @@ from stridewise.errors import VerificationError
 from stridewise.report.calls import call_of, on_device
 from stridewise.xla.executables import Runnable, random_arguments
 from stridewise.xla.jit import marked_jit, unmarked_jit
-from stridewise.xla.lowering import suspended
+from stridewise.xla.lowering import suspended, unwatched
 
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 1000
 SECONDS = 1.0  # of timing, once the fewest rounds are done
@@ -61,7 +61,8 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     sides = marked_jit(function, call.options, **static), unmarked_jit(function, **static)
     with suspended():  # so that `sw.install` leaves XLA's side alone
         sides[1](*args, **kwargs)
-    return race(*(functools.partial(side, *args, **kwargs) for side in sides))
+    with unwatched():
+        return race(*(functools.partial(side, *args, **kwargs) for side in sides))
 
 
 def race(ours: Callable[[], Any], xla: Callable[[], Any]) -> Comparison:

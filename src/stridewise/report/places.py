@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections import Counter, defaultdict
@@ -19,7 +20,9 @@ _MOVE = 0.25  # the cost of moving one element, in additions
 
 def short(place: str) -> str:
     """A place relative to the working folder or to `site-packages`, cut short if it is long."""
-    place = re.split(r"(?:site|dist)-packages[/\\]", place)[-1].removeprefix(os.getcwd() + os.sep)
+    place = re.split(r"(?:site|dist)-packages[/\\]", place)[-1]
+    with contextlib.suppress(OSError):  # The program may have removed its working folder.
+        place = place.removeprefix(os.getcwd() + os.sep)
     return place if len(place) <= LONGEST_PLACE else f"...{place[3 - LONGEST_PLACE :]}"
 
 

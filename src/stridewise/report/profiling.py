@@ -24,6 +24,7 @@ from stridewise.report.xla_trace import Trace
 from stridewise.runtime import bridge
 from stridewise.xla.executables import Runnable, random_arguments
 from stridewise.xla.jit import traced_afresh
+from stridewise.xla.lowering import unwatched
 from stridewise.xla.platforms import is_on_gpu
 
 SECONDS = 0.5  # of calls
@@ -43,7 +44,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     if options.is_gpu or (jax.default_backend() != "cpu" and all(map(is_on_gpu, leaves))):
         raise UnsupportedError(ONLY_CPUS)
     traced = traced_afresh(call.function, options, call.static, call.args, call.kwargs)
-    with (kernels := TimedKernels()).in_force():
+    with (kernels := TimedKernels()).in_force(), unwatched():
         compiled = traced.lower().compile()
     args, kwargs = compiled.in_tree.unflatten(leaves)
     memory = compiled.memory_analysis()

@@ -23,11 +23,11 @@ from stridewise import frontend
 from stridewise.errors import Error
 from stridewise.pipeline.options import Options
 from stridewise.pipeline.regions import in_time
-from stridewise.report import places, profiling, xla_trace
+from stridewise.report import places, profiling, rates, xla_trace
 from stridewise.report.explanation import Survey
 from stridewise.report.overview import Explanation
 from stridewise.report.timers import TimedKernels, sampling
-from stridewise.xla import cpu_calls, internals, lowering
+from stridewise.xla import internals, lowering
 from stridewise.xla.division import Division
 from stridewise.xla.splice import Observer
 
@@ -43,9 +43,9 @@ class _Function:
         self.name, self.options = name, options
         self.explanation, self.fault = Explanation(), ""
         self.kernels: TimedKernels | None = None
-        self.calls, self.seconds = 0, 0.0
+        self.calls, self.seconds, self.has_returned = 0, 0.0, False
         self.trace: xla_trace.Trace | None = None
-        self.executable: Any = None
+        self.compiled: tuple[str, Any] | None = None  # XLA's text, and its analysis of memory
 
     def explain(self, place: str, division: Division) -> None:
         try:
@@ -56,9 +56,12 @@ class _Function:
     def call(self, run: Callable[[], Any]) -> Any:
         def timed() -> Any:
             start = time.perf_counter()
-            result = jax.block_until_ready(run())
-            self.calls, self.seconds = self.calls + 1, self.seconds + time.perf_counter() - start
-            return result
+            try:
+                result, self.has_returned = jax.block_until_ready(run()), True
+                return result
+            finally:  # A Ctrl-C may end the only call of a long simulation.
+                self.calls += 1
+                self.seconds += time.perf_counter() - start
 
         if not (self.kernels and math.log10(self.calls + 1).is_integer()):
             return timed()
@@ -68,11 +71,13 @@ class _Function:
             return timed()
 
     def profile(self) -> str:
-        if not self.kernels:
+        if not (self.kernels and self.compiled):
             return f"It has no profile: {profiling.ONLY_CPUS}."
+        if not self.has_returned:
+            return "It has no profile, as no call of it has returned."
         seconds = self.seconds / self.calls
-        text, memory = self.executable.as_text(), self.executable.memory_analysis()
-        return str(profiling.assemble(self.kernels, self.calls, seconds, self.trace, text, memory))
+        measured = self.kernels, self.calls, seconds, self.trace
+        return str(profiling.assemble(*measured, *self.compiled))
 
 
 class Watch:
@@ -81,7 +86,7 @@ class Watch:
     def __init__(self, *, explain: bool, profile: bool, since: float) -> None:
         self._explain, self._profile, self._since = explain, profile, since
         self._lowered: weakref.WeakKeyDictionary[Any, _Function] = weakref.WeakKeyDictionary()
-        self._functions: list[_Function] = []
+        self._functions: dict[_Function, None] = {}
         self._running: list[_Function] = []
         self._ending = contextlib.ExitStack()
 
@@ -89,15 +94,13 @@ class Watch:
         internals.wrap_calls(self._wrapper_for)
         lowering.watcher = self._compiling
         if self._profile:
+            rates.copy_rate()  # This takes threads, and Python starts none once the program ends.
             self._ending.enter_context(sampling(self._sample))
 
     @contextlib.contextmanager
     def _compiling(
         self, module: Any, function: Any, name: str, options: Options
     ) -> Iterator[Observer | None]:
-        if type(cpu_calls.maker()) is not cpu_calls.KernelMaker:
-            yield None  # The program is itself tuning or profiling this function.
-            return
         record = self._lowered.setdefault(module, _Function(name, options))
         if self._profile and not options.is_gpu:
             record.kernels = record.kernels or TimedKernels()
@@ -106,13 +109,18 @@ class Watch:
             yield functools.partial(record.explain, place) if self._explain else None
 
     def _wrapper_for(self, module: Any, executable: Any) -> Callable[..., Any] | None:
-        if not (function := self._lowered.pop(module, None)):
+        """JAX may make several executables of one module, as for two devices."""
+        if not (function := self._lowered.get(module)):
             return None
-        function.executable = executable if function.kernels else None
-        self._functions.append(function)
+        if function.kernels and not function.compiled:
+            function.compiled = executable.as_text(), executable.memory_analysis()
+        self._functions[function] = None
 
         def call(plain: Callable[..., Any], *args: Any) -> Any:
-            jax.block_until_ready(args)  # Earlier work must not count as this function's.
+            # Earlier work must not count as this function's. An unused argument may be deleted.
+            jax.block_until_ready(
+                [x for x in args if isinstance(x, jax.Array) and not x.is_deleted()]
+            )
             self._running.append(function)
             try:
                 return function.call(lambda: plain(*args))

@@ -70,7 +70,11 @@ def tracing(longest: float = threading.TIMEOUT_MAX) -> Iterator[Trace]:
             jax.profiler.start_trace(folder, profiler_options=options)
         except RuntimeError as error:
             raise Error(f"profile needs JAX's profiler, which cannot start: {error}") from None
-        stopping = other_thread.submit(stop)
+        try:
+            stopping = other_thread.submit(stop)
+        except RuntimeError as error:  # Python starts no thread once the main one has ended.
+            jax.profiler.stop_trace()
+            raise Error(f"profile needs another thread, which cannot start: {error}") from None
         try:
             yield trace
         finally:

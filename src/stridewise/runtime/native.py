@@ -103,8 +103,14 @@ def _start_releasing(release_idle: int) -> None:
         threading.Thread(target=run, name="stridewise memory", daemon=True).start()
 
 
+def require_support() -> None:
+    if reason := obstacle():
+        raise UnsupportedError(reason)
+
+
 def handler() -> dict[str, int]:
-    """The addresses of what the `.ll` files here export."""
+    """The addresses of what the `.ll` files here export. No code of ours runs without them."""
+    require_support()
     return _handler().addresses
 
 
@@ -116,8 +122,7 @@ def link(images: bytes | Sequence[bytes], *exports: str) -> machine.Library:
 
 def load_kernel(key: str, make_llvm: Callable[[], str]) -> Code:
     """Load a kernel into this process. It is compiled only if the cache lacks it."""
-    if reason := obstacle():
-        raise UnsupportedError(reason)
+    require_support()
     if not (code := kernels.get(key)):
         images = cache.cached(key, lambda: marshal.dumps(parts.objects(make_llvm())))
         library = link(marshal.loads(images), "descriptor")

@@ -24,10 +24,8 @@ PASSED = "the kernel is right"
 
 _CHILD = f"from stridewise.doctor.first_kernel import run; run(); print({PASSED!r})"
 # The child gets no other setting of ours or of JAX's, which might keep the kernel from running.
-_SETTINGS, _INHERITED = (
-    ("JAX_", "XLA_", "STRIDEWISE_"),
-    ("STRIDEWISE_CACHE_DIR", "STRIDEWISE_RECYCLE"),
-)
+_SETTINGS, _RECYCLE = ("JAX_", "XLA_", "STRIDEWISE_"), "STRIDEWISE_RECYCLE"
+_INHERITED = "STRIDEWISE_CACHE_DIR", _RECYCLE
 
 
 @functools.cache
@@ -37,9 +35,8 @@ def obstacle() -> str:
     if choice == "0" or (choice != "1" and system.HOST.is_tested()):
         return ""
     # macOS grants the right to make code to each executable by itself.
-    key = cache.key_of(
-        "probe", sys.executable or "", platform.version(), jaxlib.version.__version__
-    )
+    versions = platform.version(), jaxlib.version.__version__
+    key = cache.key_of("probe", sys.executable or "", *versions, os.environ.get(_RECYCLE, ""))
     if cache.find(key) is None:
         if failure := _try_in_a_child():
             return (

@@ -151,7 +151,8 @@ def wrap_calls(wrapper_for: Callable[[Any, Any], Callable[..., Any] | None]) -> 
     def compile(computation: Any, *args: Any, **kwargs: Any) -> Any:
         executable = plain(computation, *args, **kwargs)
         with _looking_up():
-            if wrapper := wrapper_for(computation._hlo, executable):
+            is_new = not isinstance(executable.unsafe_call, functools.partial)  # JAX caches them.
+            if wrapper := is_new and wrapper_for(computation._hlo, executable):
                 executable._unsafe_call = functools.partial(wrapper, executable.unsafe_call)
         return executable
 

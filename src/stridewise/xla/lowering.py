@@ -32,13 +32,24 @@ _kernels: weakref.WeakKeyDictionary[Any, list[object]] = weakref.WeakKeyDictiona
 _waiting: weakref.WeakKeyDictionary[Any, list[Callable[[Any], None]]] = weakref.WeakKeyDictionary()
 
 
-def _unwatched(
+def _no_watcher(
     module: Any, function: Any, name: str, options: Options
 ) -> contextlib.AbstractContextManager[splice.Observer | None]:
     return contextlib.nullcontext()
 
 
-watcher = _unwatched  # Each function is compiled within this context; see `report/runs.py`.
+watcher = _no_watcher  # Each function is compiled within this context; see `report/runs.py`.
+_is_watched = contextvars.ContextVar("is_watched", default=True)
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """What this thread lowers meanwhile is timed by us, so no watcher may slow it down."""
+    token = _is_watched.set(False)
+    try:
+        yield
+    finally:
+        _is_watched.reset(token)
 
 
 def marked_name(name: str, options: Options) -> str:
@@ -140,7 +151,8 @@ def _compile(
 ) -> None:
     donated = [k for k, argument in enumerate(arguments) if _is_donated(argument)]
     callees = frontend.functions(module)
-    with watcher(module, function, name, options) as observer:
+    watch = watcher if _is_watched.get() else _no_watcher
+    with watch(module, function, name, options) as observer:
         kernels = splice.compile_function(
             function, callees, name, options, local=local, donated=donated, observer=observer
         )

@@ -31,6 +31,7 @@ from stridewise.schedule.planner import schedule_of
 from stridewise.transform.partition import Region
 from stridewise.xla import constants, effects, internals
 from stridewise.xla.cpu_calls import KernelMaker, name_schedules
+from stridewise.xla.lowering import unwatched
 from stridewise.xla.platforms import on_platforms
 
 # The time limit for tuning. Nothing starts that should end later, except that the default schedule
@@ -151,7 +152,8 @@ class _Contest:
         return time.monotonic() + seconds < self.start + SECONDS
 
     def _lowered(self, schedules: Schedules) -> Any:
-        lowered = self.call.trace(_options_for(schedules, self.options)).lower()
+        with unwatched():
+            lowered = self.call.trace(_options_for(schedules, self.options)).lower()
         effects.silence(lowered.compiler_ir())
         return lowered
 
