@@ -32,7 +32,7 @@ from stridewise.transform.bins import few_bins
 from stridewise.transform.canonicalize import CANONICALIZE
 from stridewise.transform.decompose import DECOMPOSE
 from stridewise.transform.fixed_lists import prepare_lists
-from stridewise.transform.floats.contract import contract
+from stridewise.transform.floats.contract import contract, mark_shared_products
 from stridewise.transform.floats.powers import POWERS
 from stridewise.transform.legalize import legalize
 from stridewise.transform.legalize.fourier import TRANSPOSED
@@ -71,7 +71,8 @@ def simplify(
     # Loops are counted as they are canonicalized: a step or a limit may be constant only then.
     rules = Rules(CANONICALIZE, COUNT_LOOPS, SHORT_LOOPS, INNER_LOOPS, STACKS, TRANSPOSED)
     rules = Rules(rules, SHORT_DOTS) if batches else rules
-    function = trace("canonicalize", share_loops(rewrite(function, rules)))
+    function = share_loops(rewrite(function, Rules(rules, POWERS)))
+    function = trace("canonicalize", mark_shared_products(function))
     # A tile kernel passes no liberties. Its loops update only tiles, and need none of these passes.
     if liberties:
         rules = Rules(CANONICALIZE, SPARSE_SUMS, MASKED_LOOPS, INVARIANTS)
@@ -111,6 +112,7 @@ def searching(
     function = trace("identities", rewrite(function, CANONICALIZE))
     simpler, bins = trace("reroll", reroll(function)), few_bins(functools.partial(bins_pay, target))
     if not target.gpu and any(op.kind is ops.scatter for op in simpler.walk()):
+        simpler = mark_shared_products(simpler)
         simpler = trace("lists", rewrite(simpler, Rules(CANONICALIZE, SCATTER_LISTS)))
     if not target.gpu and any(op.kind in LONG_SORTS.by_kind for op in simpler.walk()):
         simpler = trace("long sorts", rewrite(simpler, LONG_SORTS))

@@ -42,7 +42,7 @@ def elementwise(
     dtypes: Collection[DType] = SUPPORTED,
     result: Callable[[DType], DType] | None = None,
 ) -> OpKind:
-    def infer(first: TileType, *others: TileType) -> TileType:
+    def infer(first: TileType, *others: TileType, is_shared: bool = False) -> TileType:
         if others != (first,) * (arity - 1) or first.dtype not in dtypes:
             require(False, f"{name} cannot take {', '.join(map(str, (first, *others)))}")
         return first if result is None else TileType(first.shape, result(first.dtype))
@@ -159,7 +159,8 @@ def _infer_bitcast(a: TileType, dtype: DType) -> TileType:
 
 add = elementwise("add", np.add, 2, NUMBERS)
 subtract = elementwise("subtract", np.subtract, 2, NUMBERS)
-multiply = elementwise("multiply", np.multiply, 2, NUMBERS)
+# A product that `is_shared` is never fused into a sum; see `transform/floats/contract.py`.
+multiply = elementwise("multiply", lambda a, b, is_shared=False: np.multiply(a, b), 2, NUMBERS)
 divide = elementwise("divide", _divide, 2, NUMBERS)
 remainder = elementwise("remainder", _remainder, 2, REALS)
 power = elementwise("power", _power, 2, NUMBERS)
