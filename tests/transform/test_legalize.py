@@ -336,6 +336,10 @@ def test_gamma_functions_are_accurate_at_their_roots_too(kind, dtype):
         np.testing.assert_allclose(got, exact(x.astype(np.float64)), relative, absolute)
 
 
+def test_lgamma_of_either_infinity_folds_to_infinity():
+    assert (ops.lgamma.meaning(np.float32([np.inf, -np.inf])) == np.inf).all()
+
+
 def schrodinger(z):
     def step(_, z):
         return z + 0.1j * (jnp.roll(z, 1, 0) + jnp.roll(z, 1, 1) - 2 * z + abs(z) ** 2 * z)

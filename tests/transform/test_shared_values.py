@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import noise, prepared
+from support import noise
 
 import stridewise as sw
-from stridewise.ir import ops
-from stridewise.pipeline import cpu
 
-PRODUCTS = {
+FORMULAS = {
     "product": lambda x: 1.37 * x,
     "power": lambda x: abs(x) ** 2.5,
+    "sum": lambda x: x * 0.1 + 0.7,
+    "function": lambda x: jnp.log1p(jnp.exp(jnp.sin(x))),
     "complex": lambda x: (lax.complex(x, x) * 1.37).real,
 }
 
@@ -25,39 +25,47 @@ def below_largest(p, i):
     return jnp.sqrt(jax.ops.segment_max(p, i, 500)[i] - p)
 
 
-def drawdown(product):
+def drawdown(formula):
     def step(m, x):
-        m = jnp.maximum(m, p := product(x))
+        m = jnp.maximum(m, p := formula(x))
         return m, jnp.log1p(jnp.sqrt(m - p))
 
     return lambda a: lax.scan(step, 0.0, a)[1], np.cumsum(abs(noise(30_000))) + noise(30_000)
 
 
-def flattened(product):
+def flattened(formula):
     def fn(v, w, i):
-        return below_largest(product(jnp.sin(v).ravel() + w), i)
+        return below_largest(formula(jnp.sin(v).ravel() + w), i)
 
     return fn, noise(2000, 3), noise(6000), places(6000)
 
 
-def joined(product):
+def joined(formula):
     def fn(v, w, i):
-        return below_largest(product(jnp.concatenate([jnp.sin(v), jnp.cos(v)]) + w), i)
+        return below_largest(formula(jnp.concatenate([jnp.sin(v)] * 2) + w), i)
 
     return fn, noise(3000), noise(6000), places(6000)
 
 
-def masked(product):
+def with_a_constant_part(formula):
+    def fn(v, i):
+        p = formula(jnp.concatenate([jnp.sin(v), jnp.full(3000, -9.0), jnp.full(3000, -5.0)]))
+        return below_largest(p, i)
+
+    return fn, noise(3000), places(9000) % 100 + np.arange(9000, dtype=np.int32) // 3000 * 100
+
+
+def masked(formula):
     def step(a, n):
-        p = product(jnp.where(jnp.arange(len(a)) < n, a, 0))
+        p = formula(jnp.where(jnp.arange(len(a)) < n, a, 0))
         return a + 0.1, jnp.sqrt(p.max() - p).sum()
 
     return lambda a: lax.scan(step, a, jnp.arange(3, 43))[1], noise(5000)
 
 
-def sparse(product):
+def sparse(formula):
     def fn(x, i, u):
-        p = product(jnp.zeros_like(x).at[i].add(u))
+        p = formula(jnp.zeros_like(x).at[i].add(u))
         return jnp.sqrt(jnp.maximum(x, p) - p)
 
     return fn, 0.01 * abs(noise(100_000)), places(100), abs(noise(100))
@@ -71,10 +79,12 @@ def assert_no_nan(fn, *args):
     assert not np.isnan(sw.jit(fn, fallback=False)(*args)).any()
 
 
-@pytest.mark.parametrize("product", PRODUCTS)
-@pytest.mark.parametrize("program", [drawdown, flattened, joined, masked, sparse])
-def test_no_copy_of_a_shared_product_is_fused(program, product):
-    assert_no_nan(*program(PRODUCTS[product]))
+@pytest.mark.parametrize("formula", FORMULAS)
+@pytest.mark.parametrize(
+    "program", [drawdown, flattened, joined, with_a_constant_part, masked, sparse]
+)
+def test_all_users_see_the_same_bits(program, formula):
+    assert_no_nan(*program(FORMULAS[formula]))
 
 
 def test_a_scatter_makes_no_copy_of_a_sum():
@@ -84,10 +94,22 @@ def test_a_scatter_makes_no_copy_of_a_sum():
     assert_no_nan(fn, noise(3000, 40), noise(40, 3000), places(6000))
 
 
-def test_a_product_with_one_user_is_still_fused():
-    def fn(a, b):
-        p = a * b
-        return p[::-1] * 3 + a, p - b
+@pytest.mark.parametrize(("formula", "fill"), [(FORMULAS["sum"], -9.0), (jnp.tanh, -0.7)])
+def test_a_masked_count_finds_its_own_minimum(formula, fill):
+    def fn(a, n):
+        p = formula(jnp.where(jnp.arange(len(a)) < n, a, fill))
+        return (p == p.min()).sum()
 
-    kinds = [op.kind for op in cpu.simplify(prepared(fn, noise(50), noise(50))).walk()]
-    assert (kinds.count(ops.multiply_add), kinds.count(ops.subtract)) == (1, 1)
+    assert sw.jit(fn, fallback=False)(abs(noise(5000)), 10) == 4990
+
+
+def test_an_inner_loop_runs_if_the_outer_one_makes_a_trip():
+    def fn(w, limit):
+        def body(state):
+            return state[0] - 1, lax.while_loop(lambda v: v.sum() < 1000, lambda v: 2 * v + 1, w)
+
+        return lax.while_loop(lambda state: state[0] * 0.1 + 0.7 > limit, body, (-9.0, w))
+
+    rounded_twice = np.float32(-9) * np.float32(0.1) + np.float32(0.7)
+    clock, result = sw.jit(fn, fallback=False)(np.ones(4, np.float32), rounded_twice)
+    assert (clock, result[0]) in [(-9, 1), (-10, 255)]

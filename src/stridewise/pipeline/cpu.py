@@ -7,7 +7,7 @@ import functools
 
 import jaxlib
 
-from stridewise.analysis.induction import has_loops
+from stridewise.analysis.induction import LOOPS, has_loops
 from stridewise.ir import Block, Rules, ops, rewrite, to_text
 from stridewise.lower.cpu.plans import Nests, lower
 from stridewise.pipeline.emission import emit
@@ -29,10 +29,10 @@ from stridewise.target import APPLE_RATES, NEON_RATES, NEON_TILE_LOADS, Target, 
 from stridewise.transform.batches.loop_batches import batch_loops
 from stridewise.transform.batches.masked_loops import MASKED_LOOPS
 from stridewise.transform.bins import few_bins
-from stridewise.transform.canonicalize import CANONICALIZE
+from stridewise.transform.canonicalize import CANONICALIZE, SAME_BITS
 from stridewise.transform.decompose import DECOMPOSE
 from stridewise.transform.fixed_lists import prepare_lists
-from stridewise.transform.floats.contract import contract, mark_shared_products
+from stridewise.transform.floats.contract import contract
 from stridewise.transform.floats.powers import POWERS
 from stridewise.transform.legalize import legalize
 from stridewise.transform.legalize.fourier import TRANSPOSED
@@ -50,7 +50,7 @@ from stridewise.transform.loops.rings import split_rings
 from stridewise.transform.loops.splitting import SPLIT_LOOPS
 from stridewise.transform.loops.unrolling import CYCLES, INNER_LOOPS, SHORT_LOOPS
 from stridewise.transform.loops.weights import WEIGHTS, turned_tables
-from stridewise.transform.scatter_lists import SCATTER_LISTS
+from stridewise.transform.scatter_lists import RESHAPED_LISTS, SCATTER_LISTS
 from stridewise.transform.updates.forwarding import FORWARDING
 from stridewise.transform.updates.guarded_updates import branch_on_guards
 from stridewise.transform.updates.masked_sums import MASKED_SUMS
@@ -71,15 +71,14 @@ def simplify(
     # Loops are counted as they are canonicalized: a step or a limit may be constant only then.
     rules = Rules(CANONICALIZE, COUNT_LOOPS, SHORT_LOOPS, INNER_LOOPS, STACKS, TRANSPOSED)
     rules = Rules(rules, SHORT_DOTS) if batches else rules
-    function = share_loops(rewrite(function, Rules(rules, POWERS)))
-    function = trace("canonicalize", mark_shared_products(function))
+    function = trace("canonicalize", share_loops(rewrite(function, rules)))
     # A tile kernel passes no liberties. Its loops update only tiles, and need none of these passes.
     if liberties:
         rules = Rules(CANONICALIZE, SPARSE_SUMS, MASKED_LOOPS, INVARIANTS)
         function = trace("masks", save_scalars(function))
         function = trace("updates", branch_on_guards(rewrite(function, rules), rules))
         function = trace("rings", split_rings(function))
-        liberties = *liberties, MASKED_SUMS, INVARIANTS, FORWARDING
+        liberties = *liberties, INVARIANTS, FORWARDING
     if batches:
         function = trace("batches", batch_loops(function))
         if prices and (parts := distribute_loops(function, prices)) is not function:
@@ -89,20 +88,23 @@ def simplify(
     rules = Rules(CANONICALIZE, *liberties, CYCLES, VARIADIC, SHORT_AXES, POWERS, DECOMPOSE)
     function = trace("decompose", rewrite(function, rules))
     function = trace("contract", contract(function))
-    return _straighten_loops(function, trace) if liberties and has_loops(function) else function
+    return _copying_passes(function, trace, lists=batches) if liberties else function
 
 
-def _straighten_loops(function: Block, trace: Trace) -> Block:
-    """Split and count loops, so that they can be blocked in time.
+def _copying_passes(function: Block, trace: Trace, *, lists: bool) -> Block:
+    """The passes that copy arithmetic. They follow `contract`, so that all copies round alike.
 
-    These passes copy scalar ops. They follow `contract`, so that all copies are rounded alike.
+    They restructure masked sums and `lists`, and split and count loops, for blocking in time.
     """
-    rules = Rules(CANONICALIZE, COUNT_LOOPS, INVARIANTS, INNER_LOOPS, SPLIT_LOOPS, COUNT_AHEAD)
+    rules = Rules(MASKED_SUMS, SCATTER_LISTS, RESHAPED_LISTS) if lists else MASKED_SUMS
+    if not any(op.kind in rules.by_kind or op.kind in LOOPS for op in function.walk()):
+        return function
+    rules = Rules(SAME_BITS, rules, COUNT_LOOPS, INVARIANTS, INNER_LOOPS, SPLIT_LOOPS, COUNT_AHEAD)
     function = trace("runs", rewrite(function, rules))
     # A `while` that remains may count the trips of a new `for`, which may have rings or cycles.
     if any(op.kind is ops.while_ for op in function.walk()):
-        function = trace("rounds", rewrite(split_rings(function), Rules(CANONICALIZE, CYCLES)))
-    return trace("dead carries", drop_dead_carries(function))
+        function = trace("rounds", rewrite(split_rings(function), Rules(SAME_BITS, CYCLES)))
+    return trace("dead carries", drop_dead_carries(function)) if has_loops(function) else function
 
 
 def searching(
@@ -112,7 +114,6 @@ def searching(
     function = trace("identities", rewrite(function, CANONICALIZE))
     simpler, bins = trace("reroll", reroll(function)), few_bins(functools.partial(bins_pay, target))
     if not target.gpu and any(op.kind is ops.scatter for op in simpler.walk()):
-        simpler = mark_shared_products(simpler)
         simpler = trace("lists", rewrite(simpler, Rules(CANONICALIZE, SCATTER_LISTS)))
     if not target.gpu and any(op.kind in LONG_SORTS.by_kind for op in simpler.walk()):
         simpler = trace("long sorts", rewrite(simpler, LONG_SORTS))

@@ -117,5 +117,5 @@ def take_known_arm(b: Builder, op: Op) -> Sequence[Value] | None:
 
 
 CANONICALIZE = Rules(VIEWS, ARITHMETIC, APPROXIMATIONS)
-# Once there is a schedule, a folded op must have the bits that our code would compute.
+# Once ops may have copies, a folded op must have the bits that our code would compute.
 SAME_BITS = Rules(VIEWS, ARITHMETIC)

@@ -39,6 +39,7 @@ from stridewise.transform.batches.rowwise import Rowwise
 from stridewise.transform.building import element, move_axis, repeat, with_window
 
 SCATTER_LISTS = Rules()
+RESHAPED_LISTS = Rules()  # These copy the ops that make the updates; see `analysis/rounding.py`.
 
 
 def _is_list(op: Op) -> bool:
@@ -168,7 +169,7 @@ def _ends_by_counting(b: Builder, marks: Op) -> Value:
     return repeat(b, runs, [zero, ends], close_gap)[1]
 
 
-@SCATTER_LISTS.on(ops.scatter)
+@RESHAPED_LISTS.on(ops.scatter)
 def split_joined_list(b: Builder, op: Op) -> Value | None:
     """x.at[concat(i, j)].add(concat(u, v)) = x.at[i].add(u).at[j].add(v), for equal lengths."""
     if not _is_list(op):
@@ -194,7 +195,7 @@ def _rows(b: Builder, start: int, length: int, tile: Value) -> Value:
     return b.slice(tile, 0, start, start + length)
 
 
-@SCATTER_LISTS.on(ops.scatter)
+@RESHAPED_LISTS.on(ops.scatter)
 def unflatten_list(b: Builder, op: Op) -> Value | None:
     """x.at[i.ravel()].add(v.ravel()) = x.at[i].add(v), where v is computed and has short rows."""
     if not _is_list(op):

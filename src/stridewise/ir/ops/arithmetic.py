@@ -42,7 +42,7 @@ def elementwise(
     dtypes: Collection[DType] = SUPPORTED,
     result: Callable[[DType], DType] | None = None,
 ) -> OpKind:
-    def infer(first: TileType, *others: TileType, is_shared: bool = False) -> TileType:
+    def infer(first: TileType, *others: TileType) -> TileType:
         if others != (first,) * (arity - 1) or first.dtype not in dtypes:
             require(False, f"{name} cannot take {', '.join(map(str, (first, *others)))}")
         return first if result is None else TileType(first.shape, result(first.dtype))
@@ -147,6 +147,10 @@ def _special(name: str, a: NDArray) -> Any:
     return getattr(scipy.special, name)(a.astype(F64))
 
 
+def _lgamma(a: NDArray) -> Any:
+    return np.where(np.isinf(a), np.inf, _special("gammaln", a))  # SciPy keeps the sign of -inf.
+
+
 def _infer_select(condition: TileType, a: TileType, b: TileType) -> TileType:
     require(a == b and condition == (a.shape, BOOL), "select takes a mask and two tiles alike")
     return a
@@ -159,8 +163,7 @@ def _infer_bitcast(a: TileType, dtype: DType) -> TileType:
 
 add = elementwise("add", np.add, 2, NUMBERS)
 subtract = elementwise("subtract", np.subtract, 2, NUMBERS)
-# A product that `is_shared` is never fused into a sum; see `transform/floats/contract.py`.
-multiply = elementwise("multiply", lambda a, b, is_shared=False: np.multiply(a, b), 2, NUMBERS)
+multiply = elementwise("multiply", np.multiply, 2, NUMBERS)
 divide = elementwise("divide", _divide, 2, NUMBERS)
 remainder = elementwise("remainder", _remainder, 2, REALS)
 power = elementwise("power", _power, 2, NUMBERS)
@@ -209,7 +212,7 @@ sine = elementwise("sine", np.sin, 1, INEXACT)
 cosine = elementwise("cosine", np.cos, 1, INEXACT)
 tan = elementwise("tan", np.tan, 1, INEXACT)
 atan2 = elementwise("atan2", _atan2, 2, INEXACT)
-lgamma = elementwise("lgamma", lambda a: _special("gammaln", a), 1, FLOATS)
+lgamma = elementwise("lgamma", _lgamma, 1, FLOATS)
 digamma = elementwise("digamma", lambda a: _special("digamma", a), 1, FLOATS)
 
 complex_ = elementwise("complex", _complex, 2, (F32, F64), _complex_type)

@@ -12,36 +12,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from stridewise.analysis.combiners import commutative_kind
 from stridewise.analysis.independence import operand_axes
+from stridewise.analysis.rounding import has_free_order
 from stridewise.analysis.variation import Variation
 from stridewise.index import Shape
-from stridewise.ir import COMPLEX, FLOATS, Builder, Op, TileType, Value, ops
+from stridewise.ir import Builder, Op, TileType, Value, ops
 from stridewise.limits import DEEPEST_RECURSION
 from stridewise.transform.batches.batch_axis import copied_regions, resized, widened
-
-
-def _rounds_alike(op: Op) -> bool:
-    """Whether an op gives the same bits in any shape, and beside any other ops.
-
-    The order of a sum follows its shape. A power and an op on complex numbers may yet become
-    products, which only one copy might fuse into a sum; see `floats/contract.py`.
-    """
-    dtypes = {x.dtype for x in (*op.operands, op.result)}
-    if op.kind.sources or dtypes.isdisjoint((*FLOATS, *COMPLEX)):
-        return True
-    if op.kind is ops.reduce:
-        return commutative_kind(op.regions[0]) in (ops.minimum, ops.maximum)
-    if op.kind.elementwise:
-        return op.kind is not ops.power and dtypes.isdisjoint(COMPLEX)
-    return op.kind in (ops.constant, ops.iota)
 
 
 class Rowwise:
     """The `ops` that make some values row by row, and the `leaves` that they start from.
 
-    A value for which `stop` holds is a leaf, however it is made. So is one whose copy might round
-    otherwise, since other users may keep the original.
+    A value for which `stop` holds is a leaf, however it is made. So is a sum of floats, since
+    a copy might round otherwise. Rebuild floats only after `contract`; see `analysis/rounding.py`.
     """
 
     def __init__(self, *roots: Value, stop: Callable[[Value], bool] = lambda _: False) -> None:
@@ -58,7 +42,7 @@ class Rowwise:
         op = value.op
         is_plain = op and depth and len(op.results) == 1 and op.kind is not ops.scatter
         axes = operand_axes(op, 0) if op and is_plain and not self._stop(value) else None
-        if not op or axes is None or any(axes) or not _rounds_alike(op):
+        if not op or axes is None or any(axes) or has_free_order(op):
             self.leaves.append(value)
             return
         for operand, axis in zip(op.operands, axes, strict=True):

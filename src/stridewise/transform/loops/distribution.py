@@ -16,7 +16,6 @@ A recurrent network multiplies by its input weights, and sums their gradient, as
 Each trip applies the same ops to the same values as before. Prices decide whether that pays.
 
 A cheap op may be repeated in several loops, but only if its copies are sure to round alike.
-Otherwise `sqrt(maximum(m, u) - u)` could see two values of `u`, and give NaN.
 """
 
 from __future__ import annotations
@@ -31,11 +30,9 @@ from typing import Protocol
 
 from stridewise.analysis.independent_trips import may_reorder
 from stridewise.analysis.induction import carries_needed, is_plain_for, steady_ops
+from stridewise.analysis.rounding import may_round_otherwise
 from stridewise.analysis.variation import Variation
 from stridewise.ir import (
-    F32,
-    F64,
-    FLOATS,
     Block,
     Builder,
     Op,
@@ -52,8 +49,6 @@ from stridewise.transform.canonicalize import CANONICALIZE
 from stridewise.transform.loops.primitives import declined
 
 _SPREADS = ops.broadcast, ops.reshape  # It takes no more memory to stack the operand of these.
-_PRODUCTS = ops.multiply, ops.power, ops.dot  # These are multiplications, or may become them.
-_SUMS = ops.reduce, ops.reduce_window, ops.dot, ops.convolution, ops.scan, ops.scatter, ops.for_
 
 
 class Prices(Protocol):
@@ -116,24 +111,6 @@ def _strip_size(trips: int, nbytes: int) -> int | None:
     small = (k for k in range(1, min(math.isqrt(trips), most) + 1) if trips % k == 0)
     size = max((x for k in small for x in (k, trips // k) if x <= most), default=0)
     return size if size >= max(most // FAR, FEWEST_BATCHED) else None
-
-
-def _may_round_otherwise(op: Op) -> bool:
-    """Whether two copies of an op may give different bits, once later passes have treated each.
-
-    A sum of floats may be taken in another order. An addition may be fused with a product.
-    """
-    if op.kind in (ops.add, ops.subtract):
-        return op.result.dtype in (F32, F64) and any(map(_may_be_product, op.operands))
-    if op.kind in _SUMS and any(x.dtype in FLOATS for x in op.results):
-        return True
-    return any(_may_round_otherwise(x) for region in op.regions for x in region.ops)
-
-
-def _may_be_product(value: Value) -> bool:
-    while value.op and value.op.kind in (*_SPREADS, ops.transpose, ops.slice_, ops.negate):
-        value = value.op.operands[0]
-    return bool(value.op and value.op.kind in _PRODUCTS)
 
 
 class _Body:
@@ -317,7 +294,7 @@ class _Body:
         self, earlier: Collection[Op], wanted: Sequence[Value], given: Collection[Value]
     ) -> list[Value]:
         """The results of an `earlier` loop that a later one needs, but might round otherwise."""
-        delicate = (op for op in self.block.ops if op in earlier and _may_round_otherwise(op))
+        delicate = (op for op in self.block.ops if op in earlier and may_round_otherwise(op))
         values = [x for op in delicate for x in op.results if x in self.varying and x not in given]
         later = self._ops_for(wanted, {*given, *values})
         used = {*wanted, *(x for op in later for x in self.inputs[op])}
@@ -363,7 +340,7 @@ def _shared_invariants(b: Builder, body: Block, parts: Sequence[_Part]) -> dict[
     values, shared = dict[Value, Value](), list[Value]()
     for op in steady_ops(body):
         b.clone(op, values)
-        if sum(op in part.ops for part in parts) > 1 and _may_round_otherwise(op):
+        if sum(op in part.ops for part in parts) > 1 and may_round_otherwise(op):
             shared += op.results
     return {x: values[x] for x in shared}
 

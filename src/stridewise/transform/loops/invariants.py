@@ -23,9 +23,10 @@ from stridewise.analysis.induction import (
     varying_values,
 )
 from stridewise.analysis.periods import recovered
+from stridewise.analysis.rounding import may_round_otherwise
 from stridewise.ir import Block, Builder, Op, Rules, Value, ops
 from stridewise.transform.floats.elementary import ELEMENTARY
-from stridewise.transform.loops.primitives import emitted, is_large, narrowed, replacing
+from stridewise.transform.loops.primitives import declined, emitted, is_large, narrowed, replacing
 
 INVARIANTS = Rules()
 STACKS = Rules()
@@ -73,6 +74,10 @@ def _only_if_entered(b: Builder, loop: Op, op: Op, values: dict[Value, Value]) -
 @INVARIANTS.on(*LOOPS)
 def hoist(b: Builder, loop: Op) -> Sequence[Value] | None:
     if not (hoisted := _hoisted(body := loop.regions[-1])):
+        return None
+    tests = (op for test in loop.regions[:-1] for op in test.ops)
+    if any(map(_holds_a_loop, hoisted)) and any(map(may_round_otherwise, tests)):
+        declined("hoisting", loop, "a copy of its test might not agree that it makes a trip")
         return None
     values: dict[Value, Value] = {}
     for op in hoisted:

@@ -53,7 +53,7 @@ from stridewise.ir import (
 )
 from stridewise.ir.formula import Formula
 from stridewise.limits import FEW_TRIPS, SAFE_RANGE
-from stridewise.transform.canonicalize import CANONICALIZE
+from stridewise.transform.canonicalize import SAME_BITS
 from stridewise.transform.loops.primitives import (
     carries_of,
     declined,
@@ -267,7 +267,7 @@ def _as_while(loop: Op) -> Op:
 
 def _run(loop: Op, choices: Mapping[Value, int], carries: Sequence[Value]) -> Op:
     """The loop from `carries` on, for as long as the choices have these values."""
-    (old_test, old_body), b = loop.regions, Rewriter(CANONICALIZE)
+    (old_test, old_body), b = loop.regions, Rewriter(SAME_BITS)
     with b.region(x.type for x in carries) as body:
         body.results, _ = peeled(b, old_body, body.arguments, choices)
     with b.region(x.type for x in carries) as test:

@@ -7,6 +7,7 @@
 3. Sum the inside, and add that one outside element as often as it occurs. It may be an infinity.
 
 Staging then bounds both the sum and the count. This takes the liberty of reordering a sum.
+It copies the ops under the sum, and so has to follow `contract`; see `analysis/rounding.py`.
 """
 
 from __future__ import annotations

@@ -136,6 +136,8 @@ def _totals_first(b: Builder, op: Op, dense: Value, sparse: _Sparse) -> Value:
                 new if (c := constant_of(x)) is None else b.like(c, new) for x in step.operands
             )
             new = b(step.kind, *operands, **step.attributes)
+        # Other users may keep the whole sparse array, so its copy here must not be fused.
+        new = b(ops.optimization_barrier, new) if sparse.steps else new
         new = b(op.kind, *(old if x is dense else new for x in op.operands))
         total = _overwritten(b, update, total, new)
     return total
