@@ -18,6 +18,7 @@ from stridewise.ir import (
     BOOL,
     COMPLEX,
     DTYPES,
+    F64,
     FLOATS,
     INTEGERS,
     KINDS,
@@ -357,7 +358,6 @@ def _dot_general(site: SourceOp) -> dict[str, Any]:
         raise VerificationError("it asks for an algorithm")
     axes = stablehlo.DotDimensionNumbers(site["dot_dimension_numbers"])
     return {
-        "dtype": site.types[0].dtype,
         "batch": (tuple(axes.lhs_batching_dimensions), tuple(axes.rhs_batching_dimensions)),
         "contracted": (
             tuple(axes.lhs_contracting_dimensions),
@@ -379,11 +379,25 @@ def _behind_barrier(b: Builder, x: Value) -> Value:
 
 def _dot(site: SourceOp) -> dict[str, Any]:
     last = len(site.operands[0].shape) - 1
-    return {"dtype": site.types[0].dtype, "batch": ((), ()), "contracted": ((last,), (0,))}
+    return {"batch": ((), ()), "contracted": ((last,), (0,))}
 
 
-direct("dot", ops.dot, _dot)
-direct("dot_general", ops.dot, _dot_general)
+def _product(axes: Callable[[SourceOp], dict[str, Any]]) -> Translation:
+    """Our dot converts its operands first. XLA converts the sum, if the operands need more room."""
+
+    def translate(b: Builder, site: SourceOp) -> Value:
+        given, wanted = site.operands[0].dtype, site.types[0].dtype
+        loses_kind = any(given in x and wanted not in x for x in (COMPLEX, FLOATS + COMPLEX))
+        loses_bits = part_type(given) == F64 != part_type(wanted)
+        is_wider = (loses_kind or loses_bits) and given == site.operands[1].dtype
+        total = b(ops.dot, *site.operands, dtype=given if is_wider else wanted, **axes(site))
+        return b.convert(total, wanted)
+
+    return translate
+
+
+translates("dot")(_product(_dot))
+translates("dot_general")(_product(_dot_general))
 direct("reduce_window", ops.reduce_window, _window)
 direct("select_and_scatter", ops.select_and_scatter, _selecting_window)
 direct("sort", ops.sort, _sort_axis)

@@ -3,6 +3,7 @@
 - A dot spreads both operands over all its axes, multiplies them and sums the contracted axes.
 - A window is reduced along one axis at a time, so one of 3 x 3 takes four ops and not eight.
 - A window over all earlier elements, as in `cumsum`, is a scan in blocks, which takes linear time.
+- A few elements under a user's own function are folded one by one, exactly as XLA does it.
 
 For example `a @ b` becomes `(a[:, None, :] * b.T[None, :, :]).sum(2)`, whose product is inlined and
 never stored. Each of these reorders a sum of floats, for which XLA fixes no order either.
@@ -10,16 +11,19 @@ never stored. Each of these reorders a sum of floats, for which XLA fixes no ord
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 
 from stridewise.analysis.combiners import commutative_kind, identity, reduced_by
-from stridewise.analysis.commutativity import commutes
+from stridewise.analysis.commutativity import commutes, commuting_argmax, may_reorder
 from stridewise.ir import (
     BF16,
     BOOL,
     F16,
     F32,
     I64,
+    PREDICATE,
     Block,
     Builder,
     DType,
@@ -31,11 +35,12 @@ from stridewise.ir import (
     ops,
     replaced,
 )
-from stridewise.limits import MOST_CASES, SHORT_ROW
+from stridewise.limits import LONGEST_UNROLLED, MOST_CASES, MOST_UNROLLED, SHORT_ROW
 from stridewise.transform.building import take
 
 DECOMPOSE = Rules()
 
+_WINDOW = "sizes", "steps", "dilations", "lows", "highs", "gaps"
 SCAN_RADIX = MOST_CASES // 2  # Each element of a scan takes this many taps of its block.
 
 
@@ -66,14 +71,87 @@ def sum_products(b: Builder, op: Op) -> Value:
     return b.convert(total, op.result.dtype)
 
 
-@DECOMPOSE.on(ops.reduce)
+@DECOMPOSE.on(ops.reduce, ops.reduce_window)
 def accumulate_wide(b: Builder, op: Op) -> Value | None:
     """Sums and products of 16-bit floats are taken in f32, and rounded once."""
     kind, dtype = commutative_kind(op.regions[0]), op.results[0].dtype
     if kind not in (ops.add, ops.multiply) or accumulator(dtype) == dtype:
         return None
     tile, initial = (b.convert(operand, F32) for operand in op.operands)
-    return b.convert(reduced_by(b, kind, tile, initial, op["axes"]), dtype)
+    with b.region(2 * [initial.type]) as wide:
+        wide.results = [b(kind, *wide.arguments)]
+    return b.convert(b(op.kind, tile, initial, regions=[wide], **op.attributes), dtype)
+
+
+@DECOMPOSE.on(ops.reduce)
+def fold_few(b: Builder, op: Op) -> Sequence[Value] | None:
+    """A short reduction that must keep its order starts from its initial value.
+
+    Its function may then be a step such as `a + b * b`, which is not associative.
+    """
+    (combiner,), count, shape = op.regions, len(op.results), op.results[0].shape
+    extents = [op.operands[0].shape[axis] for axis in sorted(op["axes"])]
+    if math.prod(extents) > LONGEST_UNROLLED or may_reorder(op) or commuting_argmax(combiner):
+        return None
+    totals = [b.splat(initial, shape) for initial in op.operands[count:]]
+    for places in itertools.product(*map(range, extents)):
+        taps = op.operands[:count]
+        for axis, k in zip(sorted(op["axes"]), places, strict=True):
+            taps = tuple(b.slice(tile, axis, k, k + 1) for tile in taps)
+        totals = b.apply(combiner, [*totals, *(b.reshape(tap, shape) for tap in taps)])
+    return totals
+
+
+@DECOMPOSE.on(ops.reduce_window)
+def fold_window(b: Builder, op: Op) -> Sequence[Value] | None:
+    """A small window of a user's own function starts from its initial value, and skips padding."""
+    (combiner,), count, shape = op.regions, len(op.results), op.results[0].shape
+    most = MOST_CASES if _is_cumulative(op) else MOST_UNROLLED
+    if commutative_kind(combiner) or math.prod(op["sizes"]) > most or not math.prod(shape):
+        return None
+    tiles, initials = _with_flags(b, op)
+    edges = {name: op[name] for name in ("lows", "highs", "gaps")}
+    padded = [b(ops.pad, *pair, **edges) for pair in zip(tiles, initials, strict=True)]
+    totals = [b.splat(initial, shape) for initial in initials[:count]]
+    for offsets in itertools.product(*map(range, op["sizes"])):
+        taps = padded
+        for axis, (k, step, n) in enumerate(zip(offsets, op["steps"], shape, strict=True)):
+            start = k * op["dilations"][axis]
+            taps = [b.slice(tile, axis, start, start + (n - 1) * step + 1, step) for tile in taps]
+        *elements, is_data = taps
+        longer = b.apply(combiner, [*totals, *elements])
+        totals = [b(ops.select, is_data, *pair) for pair in zip(longer, totals, strict=True)]
+    return totals
+
+
+def _is_cumulative(window: Op) -> bool:
+    """Whether a window takes all the earlier elements of some axis, or all the later ones."""
+    return any(_takes_all_before(window, axis) for axis, n in enumerate(window["sizes"]) if n > 1)
+
+
+def _takes_all_before(window: Op, axis: int) -> bool:
+    size, step, dilation, low, high, gap = (window[name][axis] for name in _WINDOW)
+    extent = window.operands[0].shape[axis]
+    return (size, step, dilation, gap) == (extent, 1, 1, 0) and {low, high} == {0, extent - 1}
+
+
+def _with_flags(b: Builder, window: Op) -> tuple[list[Value], list[Value]]:
+    """A window's tiles and initial values, each with a last one that tells data from padding."""
+    tiles, initials = window.operands[: len(window.results)], window.operands[len(window.results) :]
+    return [*tiles, b.constant(True, BOOL, tiles[0].shape)], [*initials, b.constant(False, BOOL)]
+
+
+def _skipping_padding(b: Builder, combiner: Block) -> Block:
+    """A combiner for values with such flags. Whatever is flagged as padding changes nothing."""
+    with b.region(2 * [*(x.type for x in combiner.results), PREDICATE]) as region:
+        half = len(region.arguments) // 2
+        (*old, has_old), (*new, has_new) = region.arguments[:half], region.arguments[half:]
+        both = b.inline(combiner, [*old, *new])
+        region.results = [
+            b(ops.select, has_old, b(ops.select, has_new, z, x), y)
+            for x, y, z in zip(old, new, both, strict=True)
+        ] + [b(ops.or_, has_old, has_new)]
+    return region
 
 
 @DECOMPOSE.on(ops.reduce_window)
@@ -84,23 +162,26 @@ def separate_window(b: Builder, op: Op) -> Sequence[Value]:
     if not op.results[0].tile.size:
         return [b.splat(initial, op.results[0].shape) for initial in initials]
     fills = [_padding(b, combiner, initial) for initial in initials]
-    columns = (op[name] for name in ("sizes", "steps", "dilations", "lows", "highs", "gaps"))
-    axes = [*enumerate(zip(*columns, strict=True))]
+    # XLA's long scans also pad with the initial value, which JAX chooses to be neutral.
+    if not (commutative_kind(combiner) or _is_cumulative(op)):
+        (flagged, fills), combiner = _with_flags(b, op), _skipping_padding(b, combiner)
+        tiles, initials = tuple(flagged), (*initials, b.constant(True, BOOL))
+    axes = [*enumerate(zip(*(op[name] for name in _WINDOW), strict=True))]
     # Row-major order is kept by reducing each row first, and then the rows' results.
     for axis, (size, step, dilation, low, high, gap) in axes if commutes(combiner) else axes[::-1]:
-        extent = tiles[0].shape[axis]
-        if (size, step, dilation, gap) == (extent, 1, 1, 0) and {low, high} == {0, extent - 1}:
+        if _takes_all_before(op, axis):
             flip = (lambda x, axis=axis: b(ops.reverse, x, axes=(axis,))) if high else (lambda x: x)
             window = _Window(b, _swapped(combiner) if high else combiner, fills)
             tiles = tuple(map(flip, window.scan([*map(flip, tiles)], axis)))
         else:
-            none, count = (0,) * len(tiles[0].shape), op.results[0].shape[axis]
+            none, length = (0,) * len(tiles[0].shape), op.results[0].shape[axis]
             edges = {"lows": low, "highs": high, "gaps": gap}
             amounts = {name: replaced(none, axis, amount) for name, amount in edges.items()}
             padded = [b(ops.pad, *pair, **amounts) for pair in zip(tiles, fills, strict=True)]
             window = _Window(b, combiner, fills)
-            tiles = tuple(window.slide(padded, axis, size, step, dilation, count))
-    return b.apply(combiner, [*(b.splat(initial, tiles[0].shape) for initial in initials), *tiles])
+            tiles = tuple(window.slide(padded, axis, size, step, dilation, length))
+    starts = (b.splat(initial, tiles[0].shape) for initial in initials)
+    return b.apply(combiner, [*starts, *tiles])[:count]
 
 
 def _padding(b: Builder, combiner: Block, initial: Value) -> Value:

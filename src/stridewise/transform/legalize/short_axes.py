@@ -24,6 +24,7 @@ def short_axis(op: Op) -> int | None:
     window = op["sizes"] if op.kind is ops.gather else _window_sizes(op)
     others = (k for k in range(len(shape)) if k != axis and k not in op["batch_axes"])
     whole = window[axis] == 1 and all(window[k] == shape[k] for k in others)
+    whole &= set(op["dropped_axes"]) <= {axis}
     filled = all(x.tile.size for x in op.operands)
     return axis if whole and filled and shape[axis] <= MOST_CASES else None
 
