@@ -118,6 +118,8 @@ def select_before_dot(b: Builder, op: Op) -> Value | None:
     free = [[n for n in range(len(op.operands[k].shape)) if n not in paired[k]] for k in range(2)]
     if op["contracted"][0] and any(free):
         return _select_without_unit_axes(b, op)
+    if not (op["contracted"][0] or any(free)) and _is_reshaped_apart(b, op):
+        return None
     # The product has the axes of the larger operand, and then the free axes of the other.
     first, second = sorted(range(2), key=lambda k: -op.operands[k].tile.size)
     x, y = op.operands[first], op.operands[second]
@@ -139,6 +141,16 @@ def select_before_dot(b: Builder, op: Op) -> Value | None:
         (total,) = b.emit(ops.reduce, total, b.constant(0, total.dtype), regions=[add], axes=axes)
     kept = (*op["batch"][first], *places[0], *places[1])
     return b.transpose(total, map(sorted(kept).index, kept))
+
+
+def _is_reshaped_apart(b: Builder, dot: Op) -> bool:
+    """Whether a reshape of one operand comes to hide the mask, before XLA sees a product here."""
+    assert isinstance(b, XlaView)
+    for x, other in dot.operands, dot.operands[::-1]:
+        source = x.op.operands[0] if x.op and x.op.kind is ops.convert else x
+        if source.op and source.op.kind in (ops.reshape, ops.transpose) and not b.meet(x, other):
+            return True
+    return False
 
 
 def _select_without_unit_axes(b: Builder, op: Op) -> Value | None:
