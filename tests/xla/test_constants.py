@@ -84,5 +84,6 @@ def test_all_readers_see_one_version_of_a_table_that_changes(pattern):
 def test_random_keys_and_weights_are_not_looked_into():
     keys = jax.random.split(jax.random.key(0), N)
     assert constants.digests([keys, noise(N)]) == []
+    assert constants.digests([np.ones(N), noise(N)]) != constants.digests([noise(N), np.ones(N)])
     assert len({*constants.digests([LEFT, LEFT + 1, LEFT > 5])}) == 3
     agrees(lambda u: u + jax.vmap(jax.random.uniform)(keys), noise(N), fallback=True)

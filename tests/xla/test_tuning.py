@@ -64,6 +64,15 @@ def test_the_fastest_runs_and_is_remembered(fastest, rigged, capsys):
         assert kernels(again, X) == chosen
 
 
+def test_a_schedule_that_does_not_fit_gives_way_to_a_search(rigged, monkeypatch):
+    rigged["rival"] = 1e-3
+    monkeypatch.setattr(
+        tuning.data, "to_text", lambda _: "BlockSchedule(layout=Layout(), steps=(99,))"
+    )
+    assert_close((tuned := sw.jit(diffuse, tune=True, fallback=False))(X), jax.jit(diffuse)(X))
+    assert kernels(tuned, X) != kernels(sw.jit(diffuse), X)
+
+
 def test_a_rival_must_beat_the_default_by_more_than_noise(rigged):
     rigged["rival"] = 0.99 * rigged["the default"]
     (tuned := sw.jit(diffuse, tune=True))(X)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 from collections.abc import Callable
 from typing import NamedTuple
 
+from stridewise.errors import InputError
 from stridewise.ir import Block
 from stridewise.pipeline import cpu
 from stridewise.runtime import cache
@@ -41,7 +43,7 @@ class Estimates(NamedTuple):
 
 
 class Candidate:
-    """A region's function, planned on demand. If a schedule is given, there is no search."""
+    """A region's function, planned on demand. A schedule that is given spares the search."""
 
     def __init__(
         self,
@@ -63,10 +65,11 @@ class Candidate:
 
     @functools.cached_property
     def plan(self) -> Plan:
-        if self.schedule:
-            return cpu.plan(
-                self.function, self.target, aliases=self.aliases, schedule=self.schedule
-            )
+        # How indices simplify can depend on what else has been planned. So, very seldom, a schedule
+        # names stages that another compilation does not make.
+        if schedule := self.schedule:
+            with contextlib.suppress(InputError):
+                return cpu.plan(self.function, self.target, aliases=self.aliases, schedule=schedule)
         return self._search.run(self.aliases)
 
     @functools.cached_property
