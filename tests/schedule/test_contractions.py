@@ -288,3 +288,13 @@ def test_the_register_tile_of_neon_stays_in_its_registers():
     blocks = compile_assembly(text, m1).split("\nLBB")
     (step,) = (block.partition("\tb.")[0] for block in blocks if "fmla" in block)
     assert step.count("fmla") == 2 * height * vectors == 24 and "[sp" not in step
+
+
+def test_scalars_that_go_down_long_columns_stay_in_the_cache_or_are_copied():
+    operand = shaped(1800, 1400, dtype="float64")
+    with jax.enable_x64():
+        plan = plan_for(lambda a, b: a.T @ b, operand, operand, target=SERVER.nominal)
+    (group,) = (x for x in plan.groups() if x.contractions)
+    band_bytes = min(group.tile[0], group.stride) * 1800 * 8
+    is_reused = band_bytes < SERVER.cache and group.tile[1] > 64
+    assert is_reused or plan.block.source.graph.layout.copies

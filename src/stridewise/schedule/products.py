@@ -18,10 +18,12 @@ from typing import NamedTuple
 from stridewise import index as ix
 from stridewise.index import Expr, Shape
 from stridewise.index.powers import floor_power_of_two
+from stridewise.ir import ops
 from stridewise.limits import CHAINS, FEW_TRIPS, LEAST_TURNED, TILE_ROWS, WIDEST_GAP, WIDEST_PANEL
 from stridewise.schedule.work import Work
 from stridewise.stages import terms
 from stridewise.stages.stage import Routine, Stage
+from stridewise.stages.storage import strided_scalars
 from stridewise.stages.terms import REDUCTION_VARIABLE, Array, Contraction, Read, Term
 from stridewise.target import FIRST_LEVEL, OPERATIONS, PAGE, Events, Target, TileLoads, miss_rate
 
@@ -178,6 +180,10 @@ class Tiled:
             axes, read = _axes_of(factor, stage), {x.source for x in terms.accesses(factor)}
             each = sum(x.nbytes for x in read) / math.prod(stage.shape[k] for k in axes)
             self.factors.append((axes, min(each, self.depth * stage.dtype.itemsize)))
+        # Scalars that go down a column take at least this much of a cache, as they share its sets.
+        strided = (ix.flatten(at, source.shape) for source, at in strided_scalars(stage))
+        pitches = [abs(_pitch(address)) * stage.dtype.itemsize for address in strided]
+        self.column_bytes = self.depth * max((x & -x for x in pitches), default=0)
         self._events: dict[tuple[Shape, int], Events] = {}
 
     def events(self, tile: Shape, stride: int) -> Events:
@@ -217,9 +223,11 @@ class Tiled:
         kept = sum(in_box) if 0 in self.outer else in_box[0] + in_tile[1]
         again = whole[0] * (across - visits[-1]), whole[1] * (fronts - 1)
         far = whole[0] * (visits[-1] - 1) * miss_rate(whole[0], cache)
-        far += again[0] * miss_rate(in_box[0], cache) + again[1] * miss_rate(kept, cache)
+        far += again[0] * miss_rate(max(in_box[0], self.column_bytes), cache)
+        jumps = far / ops.CACHE_LINE if self.column_bytes else 0  # No prefetcher follows those.
+        far += again[1] * miss_rate(kept, cache)
         own = sum(again) * miss_rate(kept, FIRST_LEVEL)
-        return Events(**counts, row=2 * tiles + panels, own_byte=own, spilled_byte=far)
+        return Events(**counts, row=2 * tiles + panels, own_byte=own, spilled_byte=far, jump=jumps)
 
 
 class RegisterTiles(NamedTuple):

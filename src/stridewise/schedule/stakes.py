@@ -60,13 +60,14 @@ class Stakes:
         return self._repay(max(traffic, self._of_stages(spilled.__contains__)))
 
     def allow_copies(self) -> bool:
-        """A contraction packs its strided factor in any case, so only that is at stake for it."""
+        """A contraction packs its strided factor in any case, so only that and its misses count."""
         seconds = self._of_stages(lambda x: not x.is_contraction and bool(repeated_reads(x)))
         for group in self._draft.groups():
             for product in self._model.load(group).products if group.contractions else ():
                 if repeated_reads(product.stage):
                     events = product.events(group.tile, group.stride)
-                    seconds += self._time(Events(shuffle=events.shuffle, lane=events.lane))
+                    spared = Events(shuffle=events.shuffle, lane=events.lane, jump=events.jump)
+                    seconds += self._time(spared)
         return self._repay(seconds)
 
     def allow_conversions(self, ways: Collection[Storage]) -> bool:
@@ -80,8 +81,6 @@ class Stakes:
         extents = [n for shape in _own_shapes(stage) for n in shape]
         extents += [body.count.hi] if isinstance(body, Reduction) else []
         if any(now.unroll < n <= other.unroll for n in extents):
-            return True
-        if other.unroll > now.unroll and stage.is_scatter:  # Its records may become fields.
             return True
         if other.merge != now.merge or other.values != now.values:
             longest = LONGEST_UNROLLED if other.values else max(other.merge, now.merge)

@@ -28,6 +28,8 @@ from stridewise.stages.layout import Storage
 from stridewise.stages.stage import Stage
 from stridewise.stages.terms import (
     REDUCTION_VARIABLE,
+    Access,
+    Contraction,
     Func,
     Read,
     Source,
@@ -36,7 +38,7 @@ from stridewise.stages.terms import (
     is_data,
     walk,
 )
-from stridewise.target import FIRST_LEVEL
+from stridewise.target import FIRST_LEVEL, PAGE
 
 
 def indices_in(*terms: Term) -> list[Expr]:
@@ -167,9 +169,28 @@ def _pitches(indices: Iterable[Expr]) -> list[int]:
 
 def strided_reads(stage: Stage) -> dict[tuple[Source, Index], Storage]:
     """The reads whose lanes lie apart in memory, each with the storage that makes them adjacent."""
-    found: dict[tuple[Source, Index], Storage] = {}
     row = REDUCTION_VARIABLE if stage.reduces_row else ix.axis_name(max(len(stage.shape) - 1, 0))
-    for access in stage.accesses:
+    return _strided_along(row, stage.accesses)
+
+
+def strided_scalars(stage: Stage) -> dict[tuple[Source, Index], Storage]:
+    """The same for a contraction's scalars, if they lie too far apart for a prefetcher to follow.
+
+    Those of `a.T @ b` go down the columns of `a`.
+    """
+    if not isinstance(stage.body, Contraction):
+        return {}
+
+    def is_far(read: Access) -> bool:
+        step = ix.slope(ix.flatten(read.index, read.source.shape), REDUCTION_VARIABLE) or 0
+        return 2 * abs(step) * read.source.dtype.itemsize >= PAGE
+
+    return _strided_along(REDUCTION_VARIABLE, filter(is_far, accesses(stage.body.factors[0])))
+
+
+def _strided_along(row: str, reads: Iterable[Access]) -> dict[tuple[Source, Index], Storage]:
+    found: dict[tuple[Source, Index], Storage] = {}
+    for access in reads:
         source, index = access.source, access.index
         moving = [axis for axis, x in enumerate(index) if row in x.names]
         if len(moving) != 1 or source.nbytes <= LARGEST_LOCAL or any(map(is_data, index)):
@@ -187,5 +208,5 @@ def repeated_reads(stage: Stage) -> dict[tuple[Source, Index], Storage]:
     """The strided reads that the stage makes many times over, so that a conversion might pay."""
     if stage.is_update or not any(SHORT_ROW * a.source.size < stage.visits for a in stage.accesses):
         return {}
-    reads = strided_reads(stage).items()
+    reads = (strided_reads(stage) | strided_scalars(stage)).items()
     return {read: way for read, way in reads if SHORT_ROW * read[0].size < stage.visits}
