@@ -245,6 +245,9 @@ STRAGGLING = 1.5  # Lanes that leave a loop at different trips wait this much lo
 
 # Where effort is spared, a loop whose count is not known is trusted to make only this many trips.
 FEWEST_UNKNOWN_TRIPS = 8
+# A block gets one draft if it takes less than this share of what its loops' arithmetic must take.
+# Whole loops seldom take less than twice that, so no other draft could save 5% of the time.
+DWARFED_SHARE = 0.1
 # With only LLVM's light passes, code is 5% slower as a rule, and twice as slow at worst. Groups get
 # those while they have no more than this share of the time in all.
 LIGHT_SHARE = 0.1

@@ -27,7 +27,7 @@ def after_set_up(trips):
     return fn
 
 
-def drafts_of_blocks(fn, *args):
+def drafts_of_blocks(fn, *args, **keywords):
     made = Counter()
 
     class Watched(Search):
@@ -35,7 +35,7 @@ def drafts_of_blocks(fn, *args):
             made[source.site.block] += 1
             return super().drafts(source)
 
-    return plan_for(fn, *args, schedule=Watched), made
+    return plan_for(fn, *args, schedule=Watched, **keywords), made
 
 
 def test_what_precedes_a_long_loop_gets_one_draft_and_the_plainest_code():
@@ -103,3 +103,28 @@ def test_light_code_is_a_part_of_its_own_and_is_right():
     planned(fn, records, target=SERVER)
     found = parts.split(cpu.llvm(prepared(fn, records), SERVER))
     assert {part.is_light for part in found} == {False, True}
+
+
+def test_ffts_in_tiles_spare_the_drafts_of_the_block_without_them():
+    def fn(waves, probe):
+        far = jnp.fft.fft2(waves * probe)
+        return (abs(jnp.fft.ifft2(far / abs(far))) ** 2).sum(0)
+
+    layouts = []
+
+    class Watched(Search):
+        def drafts(self, source):
+            layouts.extend([] if source.site.in_task else [source.graph.layout])
+            return super().drafts(source)
+
+    plan = plan_for(fn, shaped(400, 64, 64, dtype="F"), shaped(64, 64, dtype="F"), schedule=Watched)
+    assert plan.block.source.graph.layout.lines
+    assert sum(not x.lines for x in layouts) == 1 and not any(x.invariants for x in layouts)
+
+
+def test_trips_that_cannot_fuse_are_planned_at_one_depth_at_most():
+    def fn(matrix, v):
+        return lax.fori_loop(0, 600, lambda _, v: jnp.tanh(matrix @ v), v)
+
+    _, made = drafts_of_blocks(fn, shaped(200, 200), shaped(200), target=SERVER.nominal)
+    assert len(made) <= 3  # These are the function, one trip, and several.

@@ -69,7 +69,8 @@ def random_search(seed):
             )
             for each in layout, dataclasses.replace(layout, unroll=1):
                 if drafts := [*self.drafts(self.stager.graph(site, each))]:
-                    return drafts
+                    draft = pick(drafts)
+                    return [draft, *self.in_line_tiles(draft)]
             raise AssertionError("with no axis unrolled, no block has too much code")
 
         def scatters(self, site):

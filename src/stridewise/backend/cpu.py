@@ -176,7 +176,8 @@ def _define_subroutine(f: Function, op: Op) -> Op:
     (region,), inner = op.regions, Function(f.module)
     emit_block(inner, region, [inner.fresh() for _ in region.arguments])
     parameters = ", ".join(map(inner.typed, region.arguments))
-    return definition(op, inner.finish_once("subroutine", parameters, "noinline"), ())
+    marks = f"noinline {LIGHT * op.attributes.get('is_light', False)}"
+    return definition(op, inner.finish_once("subroutine", parameters, marks), ())
 
 
 def _subroutine(f: Function, op: Op) -> str:

@@ -23,7 +23,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Form = TypeVar("Form", bound="Interned")
 
-MOST_ANSWERS = 1 << 16  # that one function remembers
 # A table with this many objects takes about 200 MB. It is then swept without waiting for the end.
 CROWDED = 1 << 19
 
@@ -48,7 +47,7 @@ def intern(key: object, new: Form) -> Form:
 
 def remembered(function: Callable[P, T]) -> Callable[P, T]:
     """Cache a pure function's answers until `forget_unused`. Callers must not change them."""
-    _memories.append(cached := functools.lru_cache(MOST_ANSWERS)(function))
+    _memories.append(cached := functools.cache(function))
     return cast(Callable[P, T], cached)
 
 

@@ -1,7 +1,7 @@
 """From a plan to the text of LLVM, which LLVM's threads compile as it is being written.
 
 1. Lowering reports each task, piece and subroutine as soon as it has made all of it.
-2. If that has much code, its functions such as `exp` are expanded, and it is printed at once.
+2. Its functions such as `exp` are expanded. It is printed at once, unless it is a small piece.
 3. Its text goes to LLVM (`runtime/parts.py`), and in the IR only the name of its function stays.
 4. What is left at the end is expanded and printed in the same way.
 
@@ -15,7 +15,7 @@ import dataclasses
 from stridewise.backend import cpu as backend
 from stridewise.backend.llvm.writer import Module
 from stridewise.ir import BF16, F16, Block, Op, Rules, TileType, expand, ops, remove_dead, rewrite
-from stridewise.lower.cpu.outlining import Task
+from stridewise.lower.cpu.outlining import Task, outlined
 from stridewise.lower.cpu.plans import Nests, lower
 from stridewise.pipeline.tracing import Trace, untraced
 from stridewise.runtime import parts
@@ -37,7 +37,7 @@ def emit(plan: Plan, target: Target, trace: Trace = untraced) -> str:
             return
         remove_dead(region)
         op.regions = (region := _expanded(region, target),)
-        if op.kind is ops.subroutine or sum(1 for _ in region.walk()) >= target.least_outlined:
+        if op.kind is not outlined or sum(1 for _ in region.walk()) >= target.least_outlined:
             if trace is not untraced:
                 trace("function", Block([*region.arguments, *region.captures()], region.ops))
             op.regions = (Block(region.arguments, [backend.define(module, op, task)]),)

@@ -1,7 +1,7 @@
 """A kernel's LLVM module as parts, which are cached one by one and compiled side by side.
 
-1. Each large exported function is a part. The small ones share a part, or two if some are marked
-   `LIGHT`, since every module costs LLVM a few milliseconds.
+1. Each large exported function is a part. Small ones share a part until that is large too, since
+   every module costs LLVM a few milliseconds. Those that are marked `LIGHT` keep to themselves.
 2. A part takes a copy of the internal functions and the data that it refers to, and declares the
    exported functions of other parts. The linker joins the parts again.
 3. The cache is asked for each part by its text. The back end names functions after their content,
@@ -36,7 +36,7 @@ class Splitter:
         self._small: dict[bool, list[str]] = collections.defaultdict(list)
 
     def add(self, text: str) -> list[Part]:
-        """Take some whole definitions, and return a part for each large function among them."""
+        """Take some whole definitions, and return the parts that they complete."""
         large = []
         for definition in _BETWEEN_DEFINITIONS.split(_COMMENT.sub("", f"\n{text}")):
             definition = f"{definition.rstrip()}\n"
@@ -48,7 +48,9 @@ class Splitter:
                 if _is_exported(definition) and definition.count("\n") >= SMALLEST_PART:
                     large.append(([name], LIGHT in header))
                 elif _is_exported(definition):
-                    self._small[LIGHT in header].append(name)
+                    (small := self._small[LIGHT in header]).append(name)
+                    if sum(self._named[x].count("\n") for x in small) >= SMALLEST_PART:
+                        large.append((self._small.pop(LIGHT in header), LIGHT in header))
         return [self._part(*each) for each in large]
 
     def rest(self) -> list[Part]:

@@ -290,6 +290,11 @@ def _parts(group: Group) -> int:
     return max((-(-x.shape[0] // (x.parts.run if x.parts else 1)) for x in shared), default=1)
 
 
+def _growth(halo: list[float], tile: Shape, counts: Shape) -> list[float]:
+    """For each axis, how much longer the tiles are with their halos than without."""
+    return [1 + halo[k] / tile[k] * (count - 1) / count for k, count in enumerate(counts)]
+
+
 class Estimator:
     """The events of one group under any schedule. It is quick, as the search asks about many.
 
@@ -306,7 +311,7 @@ class Estimator:
         self.group, self.load, self.around, self.target = group, load, around, target
         self.own = self.shared = self.memory = self.jumps = self.runs = 0.0
         self.crossed = self.bypassable = self.spared = self.spared_shared = self.staying = 0.0
-        self.itemsize = group.stages[-1].dtype.itemsize
+        self.itemsize, self.core = group.stages[-1].dtype.itemsize, Events(**load.events)
         moved = sum(x.nbytes for x in load.streams if not x.is_recycled)
         footprint = max(around.footprint, moved)
         self.batched = [x for x in load.streams if x.is_one_of_a_batch]
@@ -371,20 +376,14 @@ class Estimator:
         group, load, target = self.group, self.load, self.target
         counts = tile_counts(group.extents, tile)
         tiles = math.prod(counts)
-        growth = [
-            1 + halo / size * (count - 1) / count
-            for halo, size, count in zip(load.halo, tile, counts, strict=True)
-        ]
+        growth, core = _growth(load.halo, tile, counts), self.core
         if counts[-1] > 1 and load.halo[-1]:  # Even a narrow halo takes a whole vector.
             growth[-1] += target.vector_bytes / self.itemsize / tile[-1]
         if schedule.jam > 1 and (load.halo[axis := schedule.jam_axis] or tile[axis] % schedule.jam):
             growth[axis] += (schedule.jam - 1) / tile[axis]  # Leftover rows are not jammed.
         redone = math.prod(growth)  # Each tile computes its halo too.
-        fetched = math.prod(
-            1 + halo / size * (count - 1) / count
-            for halo, size, count in zip(load.read_halo, tile, counts, strict=True)
-        )
-        rows = load.events["row"] * redone / growth[-1] * counts[-1]
+        fetched = math.prod(_growth(load.read_halo, tile, counts))
+        rows = core.row * redone / growth[-1] * counts[-1]
         # A tile that takes a little of several tables of a batch has to keep them all in the cache.
         cycling = self._missed(tile[0]) - self._missed(1) if tiles > counts[0] else 0
 
@@ -411,7 +410,7 @@ class Estimator:
                 breaks += self.crossed / (tile[across] * self.itemsize)
         memory += breaks * target.overshoot * ops.CACHE_LINE
 
-        accesses = load.events["access"] * redone
+        accesses = core.access * redone
         if counts[-1] > 1:  # The ends of a cut row are tested, and results go through rings.
             rows *= target.cut_row if any(load.halo) else 2
             accesses += 2 * self.bypassable / target.vector_bytes * bool(group.rings)
@@ -440,14 +439,14 @@ class Estimator:
         share, crowding, height = team_for(tasks, target)
         share *= schedule.owners  # The load is that of one owner.
         events = Events(
-            share * redone * load.events["arithmetic"],
+            share * redone * core.arithmetic,
             share * accesses,
-            share * redone * load.events["shuffle"],
-            share * redone * load.events["lane"],
-            share * redone * load.events["scalar"],
+            share * redone * core.shuffle,
+            share * redone * core.lane,
+            share * redone * core.scalar,
             share * rows,
             share * (tiles - 1) * len(group.nests),
-            share * (own + redone * load.events["own_byte"]),
+            share * (own + redone * core.own_byte),
             share * spilled,
             share * stalled,
             share * shared,

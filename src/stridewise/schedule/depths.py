@@ -66,10 +66,16 @@ class Depths:
     ) -> list[TimeBlock] | None:
         """The best time blocks, or None if single trips are. `plan` makes those of a depth."""
         planned, estimated = functools.cache(plan), functools.cache(self._estimated)
+        may_fuse = True
 
+        @functools.cache
         def real(depth: int) -> float:
-            blocks = planned(depth)
-            return self.model.seconds(blocks[0].body) if blocks else math.inf
+            nonlocal may_fuse
+            if not (blocks := may_fuse and planned(depth)):
+                return math.inf
+            # If none of these trips share a group, then neither would fewer or more of them.
+            may_fuse = len(blocks[0].body.steps) < depth * len(self.body.steps)
+            return self.model.seconds(blocks[0].body)
 
         depth = self._cheapest(estimated, budget) if self.is_stencil else 1
         if depth == 1 or not self._is_near(real(depth), estimated(depth), depth):

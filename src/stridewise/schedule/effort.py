@@ -1,6 +1,6 @@
 """Spending the time for compiling where the time for running is.
 
-1. A block gets only its first draft if the loops within it must take far longer than that does.
+1. A block gets only its first draft if the loops within it take far longer than that does.
 2. The groups that together take a small share of the time get only a few of LLVM's passes.
 3. Those that take next to none also get no code of their own for their interior.
 
@@ -18,7 +18,7 @@ from typing import NamedTuple
 from stridewise.analysis.induction import expected_trips
 from stridewise.analysis.recovery import Recovery
 from stridewise.ir import FLOATS, Block, Op, ops
-from stridewise.limits import FEWEST_UNKNOWN_TRIPS, LIGHT_SHARE, PLAIN_SHARE, WORTHWHILE
+from stridewise.limits import DWARFED_SHARE, FEWEST_UNKNOWN_TRIPS, LIGHT_SHARE, PLAIN_SHARE
 from stridewise.schedule.cost import CostModel, time_of
 from stridewise.schedule.plan import Branch, Group, Loop, Plan, Step
 from stridewise.stages.stage import Stage
@@ -34,7 +34,7 @@ def is_dwarfed(draft: Plan, model: CostModel, recovery: Recovery) -> bool:
     loops = (x.control.op for x in draft.steps if isinstance(x, Loop) and not x.time_blocks)
     vectors = sum(_vector_operations(op, model.target, recovery) for op in loops)
     least = 1e-9 * vectors * model.target.rates.arithmetic
-    return least > 0 and model.seconds(draft) < (1 - WORTHWHILE) * least
+    return least > 0 and model.seconds(draft) < DWARFED_SHARE * least
 
 
 def _vector_operations(op: Op, target: Target, recovery: Recovery) -> float:

@@ -223,16 +223,21 @@ class _Chooser:
     def _line_by_line(self, sweeps: list[Sweep]) -> Iterator[Method]:
         """Methods in which threads take whole lines, or else share each sweep of each line."""
         items = self.transform.outer + (self.transform.lines,) * (self.transform.lines > 1)
-        count, last = math.prod(items), len(sweeps) - 1
+        count, last, rates = math.prod(items), len(sweeps) - 1, self.target.rates
+
+        @functools.cache
+        def tilings(number: int) -> list[tuple[Sweep, Events]]:
+            ends = [self.nbytes if number == end else self.line_bytes for end in (0, last)]
+            return [(x, self._events(x, *ends)) for x in self._tilings(sweeps[number])]
 
         def cheapest(number: int, is_shared: bool) -> tuple[Sweep, Events]:
-            ends = [self.nbytes if number == end else self.line_bytes for end in (0, last)]
             options = (
-                (dataclasses.replace(x, grain=grain), events)
-                for x in self._tilings(sweeps[number])
-                for grain, events in self._sharings(is_shared * x.tasks, self._events(x, *ends))
+                (sweep, *sharing)
+                for sweep, alone in tilings(number)
+                for sharing in self._sharings(is_shared * sweep.tasks, alone)
             )
-            return min(options, key=lambda option: time_of(option[1], self.target.rates).seconds)
+            sweep, grain, events = min(options, key=lambda x: time_of(x[2], rates).seconds)
+            return dataclasses.replace(sweep, grain=grain), events
 
         for shares_sweeps in False, True:
             chosen, each = zip(*(cheapest(k, shares_sweeps) for k in range(last + 1)), strict=True)

@@ -62,6 +62,7 @@ class FusionJudge(Foresight):
         super().__init__(model.target.most_nests)
         self.model, self.needs, self.around, self.in_a_block = model, needs, around, in_a_block
         self.debt = 0.0
+        self._latest = GroupSchedule((), prefetch=True)  # Its tiles are a guess at the next ones.
         self._seconds: dict[int, float] = {}  # of the group so far, by its number of stages
 
     def pays(self, group: Group, stage: Stage) -> bool:
@@ -113,7 +114,10 @@ class FusionJudge(Foresight):
         load = self.model.load(group, spilled)
         load.most_streams = 0  # Fission will split a loop that has too many streams.
         estimator = Estimator(group, load, self.around, target)
-        seconds, _ = cheapest_tiling(estimator, GroupSchedule((), prefetch=True))
+        is_grown = len(members) > 1
+        guess = self._latest if is_grown else GroupSchedule((), prefetch=True)
+        seconds, tiled = cheapest_tiling(estimator, guess)
+        self._latest = tiled if is_grown else self._latest
         sizes = sorted(stage.nbytes for stage in spilled)[:-1]  # The largest is likely to stay.
         return seconds, estimator.round_trip(sum(sizes) + waiting)
 

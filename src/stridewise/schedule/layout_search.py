@@ -3,9 +3,11 @@
 1. Make the first draft of the plain layout. Stop there if the block's own loops dwarf it.
 2. A rival plans a block again, often with nothing changed that matters to it. If the plain draft
    and the earlier winner both cost what they did before, that winner stands.
-3. Compare the first drafts of the alternatives in `layouts.py`, and then of its refinements.
+3. Put the block's FFTs in tiles, if that is cheaper. Then only the work outside those tiles is left
+   for this block's layout to improve, as each tile is a block of its own.
+4. Compare the first drafts of the alternatives in `layouts.py`, and then of its refinements.
    Skip those that could gain too little; see `stakes.py`.
-4. Only for the best of those, also try its variants: values computed again, and sources copied.
+5. Only for the best of those, also try its variants: values computed again, and sources copied.
 """
 
 from __future__ import annotations
@@ -14,15 +16,15 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from stridewise.analysis.regions import is_small_part
 from stridewise.limits import LARGE, MOST_GROWTH, MOST_MADE_UP, WORTHWHILE
 from stridewise.schedule import effort, layouts
 from stridewise.schedule.budget import Budget, code_seconds
 from stridewise.schedule.cost import CostModel
-from stridewise.schedule.plan import Plan
+from stridewise.schedule.plan import Loop, Plan
 from stridewise.schedule.stakes import Stakes
 from stridewise.stages.blocks import BlockGraph, Site, Stager
 from stridewise.stages.layout import Layout
@@ -41,18 +43,24 @@ class Outcome(NamedTuple):
 History: TypeAlias = defaultdict[Hashable, list[Outcome]]
 
 
-@dataclasses.dataclass
-class LayoutSearch:
-    """`drafts` gives a graph's first draft, and then its variants. `pick` chooses among drafts."""
+class Drafter(Protocol):
+    """What this needs of `search.Search`. `drafts` gives a first draft, and then its variants."""
 
-    site: Site
     stager: Stager
     model: CostModel
     budget: Budget
-    drafts: Callable[[BlockGraph], Iterator[Plan]]
-    pick: Callable[[Sequence[Plan]], Plan]
-    # For each first draft, its variants, which are made only when they are asked for.
-    _variants: dict[Plan, Iterator[Plan]] = dataclasses.field(default_factory=dict)
+
+    def drafts(self, source: BlockGraph) -> Iterator[Plan]: ...
+    def in_line_tiles(self, draft: Plan) -> Iterator[Plan]: ...
+    def pick(self, drafts: Sequence[Plan]) -> Plan: ...
+
+
+class LayoutSearch:
+    def __init__(self, site: Site, search: Drafter) -> None:
+        self.site, self.search, self.pick = site, search, search.pick
+        self.stager, self.model, self.budget = search.stager, search.model, search.budget
+        # For each first draft, its variants, which are made only when they are asked for.
+        self._variants: dict[Plan, Iterator[Plan]] = {}
 
     def best(self, layout: Layout, history: History) -> Plan:
         before, model = self.budget.spent, self.model
@@ -64,19 +72,21 @@ class LayoutSearch:
         for earlier in outcomes:
             if again := self._repeated(earlier, plain):
                 return again
-        best = self._explored(plain, planning)
+        tiled = self.pick([plain, *self.search.in_line_tiles(plain)])
+        start = plain if tiled is plain else _with_empty_loops(tiled)
+        best = self._explored(start, planning)
         prices = model.seconds(plain), model.seconds(best)
-        outcomes.append(Outcome(*prices, layout_of(best), best in self._variants))
-        return best
+        outcomes.append(Outcome(*prices, layout_of(best), best is start or best in self._variants))
+        return tiled if best is start else best
 
     def _first(self, layout: Layout) -> list[Plan]:
         """A layout's first draft, unless that would be too much code."""
-        drafts = self.drafts(self.stager.graph(self.site, layout))
+        drafts = self.search.drafts(self.stager.graph(self.site, layout))
         self._variants |= (found := dict.fromkeys(itertools.islice(drafts, 1), drafts))
         return [*found]
 
     def _with_variants(self, best: Plan, first: Plan) -> Plan:
-        return self.pick([best, *self._variants[first]])
+        return self.pick([best, *self._variants.get(first, ())])
 
     def _repeated(self, earlier: Outcome, plain: Plan) -> Plan | None:
         def costs(draft: Plan, seconds: float) -> bool:
@@ -130,6 +140,12 @@ class LayoutSearch:
 
 def layout_of(plan: Plan, **changes: Any) -> Layout:
     return dataclasses.replace(plan.block.source.graph.layout, **changes)
+
+
+def _with_empty_loops(draft: Plan) -> Plan:
+    """A draft as it was before its loops were filled, so that it compares with new drafts."""
+    steps = [Loop(step.control) if isinstance(step, Loop) else step for step in draft.steps]
+    return dataclasses.replace(draft, steps=steps)
 
 
 def might_update_in_place(draft: Plan) -> bool:

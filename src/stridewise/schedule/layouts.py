@@ -178,7 +178,7 @@ def copies(block: StagedBlock) -> tuple[Storage, ...]:
 def carries(plan: Plan) -> tuple[Storage, ...]:
     """The storage in planes for each large carry of a plan's loops."""
     found: dict[Shape, Storage] = {}
-    for loop in (step for step in plan.steps if isinstance(step, Loop)):
+    for loop in _loops_in_time(plan):
         body = loop.time_blocks[-1].body.block.source
         for carry, initial in zip(body.arguments, loop.initials, strict=True):
             if initial and (way := _in_planes(carry, body.graph)):
@@ -195,7 +195,7 @@ def invariants(plan: Plan, carried: tuple[Storage, ...], model: CostModel) -> tu
             for (source, _), way in strided_reads(stage).items():
                 visits[source, way] += math.ceil(times) * stage.visits
     rows = {way.stored_shape[-1] for way in carried if way.order[0]}
-    for loop in (step for step in plan.steps if isinstance(step, Loop)):
+    for loop in _loops_in_time(plan):
         graph = loop.time_blocks[-1].body.block.source.graph
         captured = (x.source for term in loop.control.scope.values() for x in terms.accesses(term))
         for array in dict.fromkeys(x for x in captured if x.nbytes > FIRST_LEVEL):
@@ -204,6 +204,11 @@ def invariants(plan: Plan, carried: tuple[Storage, ...], model: CostModel) -> tu
                 ways.append(planes)
             found.update((way.shape, way) for way in ways[:1])
     return tuple(found.values())
+
+
+def _loops_in_time(plan: Plan) -> list[Loop]:
+    """A loop over tiles is left out. It reads each element once, so no conversion could pay."""
+    return [x for x in plan.steps if isinstance(x, Loop) and not x.control.is_parallel]
 
 
 def _in_planes(array: Source, graph: Graph) -> Storage | None:
@@ -219,7 +224,8 @@ def _unrolls_more(block: StagedBlock, longest: int) -> bool:
     stages = [node for node in block.nodes if isinstance(node, Stage)]
     sums = (x for x in stages if not x.is_contraction or longest <= LARGEST_UNROLLED)
     counts = [x.body.count.hi for x in sums if isinstance(x.body, Reduction)]
-    if any(x.is_scatter for x in stages) or any(graph.layout.unroll < n <= longest for n in counts):
+    counts += (len(span) for x in stages if x.is_scatter for span in x.spans)
+    if any(graph.layout.unroll < n <= longest for n in counts):
         return True
     now, then = ShortAxes(graph.layout.unroll), ShortAxes(longest)
     stored = (

@@ -1,7 +1,6 @@
 """Finding a schedule: few candidates, built in order and compared by the cost model.
 
 1. For each block, draft a few layouts. A draft has fusion groups and tiles, and empty loops.
-   The best of those is also drafted with its FFTs in tiles.
 2. Fill in the loops and branches of the cheapest draft, in the same way, with one trip a pass.
 3. Do the same for its rivals, which tile a batch or store the carries otherwise.
 4. Block the loops in time, first in the rival that promises most. Skip those that then cannot win.
@@ -148,8 +147,6 @@ class Search:
             return tiled[0]
         drafts = self.drafts(self.stager.graph(site, layout)) if layout else ()
         draft = self.pick([*drafts] or [*self.layouts(site)])
-        if not layout:
-            draft = self.pick([draft, *self._in_line_tiles(draft)])
         if layout or self._in_rival or self.stager.in_a_block or self.target.gpu:
             return self._pick_rival([self._filled(draft), *tiled])
         return self._pick_rival([self._with_rivals(draft), *tiled])
@@ -188,7 +185,7 @@ class Search:
         seconds = 1e-9 * self.target.rates.fork + sum(map(self.model.seconds, others))
         return seconds > (1 - WORTHWHILE) * self.model.seconds(plan)
 
-    def _in_line_tiles(self, draft: Plan) -> Iterator[Plan]:
+    def in_line_tiles(self, draft: Plan) -> Iterator[Plan]:
         """Drafts that run a block's FFTs tile by tile. Only their loops over tiles are filled."""
         site, layout = draft.block.source.site, draft.block.source.graph.layout
         known = [[op.kind for op in site.block.walk()]]
@@ -290,8 +287,7 @@ class Search:
         return self._variations(site, Layout(SHORT_ROW, scatters=self.scatters(site)))
 
     def _variations(self, site: Site, layout: Layout) -> list[Plan]:
-        search = LayoutSearch(site, self.stager, self.model, self.budget, self.drafts, self.pick)
-        return [search.best(layout, self._history)]
+        return [LayoutSearch(site, self).best(layout, self._history)]
 
     def scatters(self, site: Site) -> tuple[Sharing, ...]:
         is_alone = self.target.gpu or site.in_task or self.stager.in_a_block

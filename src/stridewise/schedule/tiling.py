@@ -2,7 +2,8 @@
 
 1. `Tilings` says what is legal: which axes may be cut, and which tiles must run in order.
 2. Each axis gets a ladder of sizes. For 1,000 rows that is 1,000, 500, 334, 250, 167 and so on.
-3. Starting from one tile, move along one ladder at a time for as long as the price falls.
+3. Starting from one tile, or from the tiles of a similar group, move along one ladder at a time for
+   as long as the price falls.
 """
 
 from __future__ import annotations
@@ -143,7 +144,9 @@ def cheapest_schedule(
     """The seconds, and the group's schedule with the tiles and use of the cache that give them."""
     is_far = estimator.memory + estimator.crossed > 0 and not is_cached
     bypasses = is_far and estimator.bypassable > 0
-    base = dataclasses.replace(estimator.group.schedule, nontemporal=bypasses, prefetch=is_far)
+    base = dataclasses.replace(
+        estimator.group.schedule, tile=(), nontemporal=bypasses, prefetch=is_far
+    )
     seconds, tiled = cheapest_tiling(estimator, base)
     if not is_far:
         return seconds, tiled
@@ -155,7 +158,7 @@ def cheapest_schedule(
 
 
 def cheapest_tiling(estimator: Estimator, base: GroupSchedule) -> tuple[float, GroupSchedule]:
-    """The seconds, and `base` with the tile and grain that give them."""
+    """The seconds, and `base` with the tile and grain that give them. Its own tile is a guess."""
     seconds, tile, grain = _cheapest_tile(estimator, base)
     tile = () if tile == estimator.group.extents else tile
     return seconds, dataclasses.replace(base, tile=tile, grain=grain)
@@ -185,8 +188,8 @@ def _cheapest_tile(estimator: Estimator, base: GroupSchedule) -> tuple[float, Sh
             tile = tuple(map(operator.getitem, ladders, place))
             return priced(tile, tilings.grain(tile, threads) if is_parallel else 0)
 
-        # Walk down the slope from one tile, and for a transpose also from the shortest rows.
-        starts = [(0,) * len(ladders)]
+        # Walk down the slope from the guess, and for a transpose also from the shortest rows.
+        starts = [tuple(map(_nearest, ladders, base.tile or tilings.extents))]
         if estimator.load.transposed:
             starts.append((*starts[0][:-1], len(ladders[-1]) - 1))
         for place in starts:
@@ -202,6 +205,10 @@ def _cheapest_tile(estimator: Estimator, base: GroupSchedule) -> tuple[float, Sh
         if best[2]:
             break
     return best
+
+
+def _nearest(ladder: list[int], size: int) -> int:
+    return min(range(len(ladder)), key=lambda step: abs(ladder[step] - size))
 
 
 def _neighbours(place: Shape, ladders: list[list[int]]) -> Iterator[Shape]:

@@ -11,18 +11,15 @@ import operator
 from collections import Counter, defaultdict
 
 from stridewise.analysis.combiners import commutative_kind
-from stridewise.analysis.recovery import Recovery
-from stridewise.ir import BF16, COMPLEX, Block, Op, Rules, Value, is_integral, ops, rewrite
-from stridewise.limits import UNKNOWN_TRIPS
+from stridewise.analysis.induction import constant_trips, likely_trips
+from stridewise.ir import BF16, COMPLEX, Block, Op, Value, is_integral, ops
 from stridewise.stages import terms
 from stridewise.target import XLA_LIBRARY_PRODUCTS, XLA_SMALL_LOOP, Target, XlaEvents, miss_rate
-from stridewise.transform.canonicalize import CANONICALIZE
 from stridewise.transform.legalize.butterflies import largest_prime
 from stridewise.transform.legalize.convolutions import has_large_window
 from stridewise.transform.legalize.limits import product_count, reuses_elements
 from stridewise.transform.legalize.products import is_tiled, product_sizes
 from stridewise.transform.legalize.sorts import sorts_plain_integers
-from stridewise.transform.loops.counted_loops import COUNT_LOOPS
 
 _MATRICES = (*ops.FACTORIZATIONS, ops.tridiagonal_solve)
 _LIBRARY = (ops.dot, ops.convolution, ops.sort, ops.top_k, *_MATRICES)
@@ -42,14 +39,11 @@ def xla_seconds_of(op: Op, target: Target) -> float:
 
 def xla_events(function: Block, target: Target) -> XlaEvents:
     events: dict[str, float] = defaultdict(float)
-    function = rewrite(function, Rules(CANONICALIZE, COUNT_LOOPS))
-    _count(function, 1, events, Recovery(function, exact_bits=0), target)
+    _count(function, 1, events, target)
     return XlaEvents(**events)
 
 
-def _count(
-    block: Block, times: float, events: dict[str, float], recovery: Recovery, target: Target
-) -> None:
+def _count(block: Block, times: float, events: dict[str, float], target: Target) -> None:
     stored = _stored(block)
     values = [value for op in block.ops for value in op.results]
     is_tiny = times > 1 and not target.gpu
@@ -59,8 +53,8 @@ def _count(
     inputs: dict[Value, dict[Value, float]] = {}
     for op in block.ops:
         if op.kind in ops.CONTROL:
-            for region in op.regions:
-                _count(region, times * _times(op, recovery), events, recovery, target)
+            for region, runs in zip(op.regions, _runs_of_regions(op), strict=True):
+                _count(region, times * runs, events, target)
             continue
         own = _library_work(op, target) if op.kind in _LIBRARY else _work(op)
         size = op.results[0].tile.size
@@ -98,11 +92,11 @@ def _stored(block: Block) -> set[Value]:
     return stored
 
 
-def _times(op: Op, recovery: Recovery) -> float:
-    if op.kind is ops.case:
-        return 1 / len(op.regions)
-    trips = recovery.expr(op.operands[1]) if op.kind is ops.for_ else None
-    return trips.constant if trips and trips.is_constant else UNKNOWN_TRIPS
+def _runs_of_regions(op: Op) -> list[float]:
+    """XLA does not run the test of a loop whose count it knows."""
+    if op.kind is ops.while_ and (trips := constant_trips(op)) is not None:
+        return [0, trips]
+    return len(op.regions) * [1 / len(op.regions) if op.kind is ops.case else likely_trips(op)]
 
 
 def _work(op: Op) -> dict[str, float]:

@@ -12,7 +12,7 @@ the read `f[j + 1, i]`.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 
 from stridewise import index as ix
 from stridewise.analysis.demands import Demand
@@ -194,14 +194,10 @@ class Graph:
         used = (self.values[value] for value in values if is_solver and value in self.values)
         shared = shared_formulas(used, self.target)
 
-        def fetch(source: Source, index: Index) -> Term:
-            if isinstance(source, Func) and (
-                formula := shared.get(source) or _cheap_formula(source, at_hand, self.target)
-            ):
-                return from_memory(terms.at(formula, index))
-            return self.from_memory(source, index)
+        def formula_of(func: Func) -> Term | None:
+            return shared.get(func) or _cheap_formula(func, at_hand, self.target)
 
-        from_memory = terms.Redirection(fetch, self.from_memory)
+        from_memory = self._only_from_memory(formula_of)
         while pending:
             if (value := pending.pop()) in scope:
                 continue
@@ -211,6 +207,16 @@ class Graph:
             elif value.op and value.op.kind is ops.tensor_view:
                 pending += value.op.operands
         return scope
+
+    def _only_from_memory(self, formula_of: Callable[[Func], Term | None]) -> terms.Redirection:
+        """Replaces each read of a func by its formula, or if it is given none, stores the func."""
+
+        def fetch(source: Source, index: Index) -> Term:
+            if isinstance(source, Func) and (formula := formula_of(source)):
+                return self._only_from_memory(formula_of)(terms.at(formula, index))
+            return self.from_memory(source, index)
+
+        return terms.Redirection(fetch, self.from_memory)
 
     def converted(self, scope: Mapping[Value, Term]) -> dict[Value, Term]:
         """A loop's scope, with copies in place of the arrays that the layout stores otherwise."""

@@ -54,6 +54,11 @@ def uniform(value: float, type: TileType) -> str:
 
 
 def lane_mask(lanes: Iterable[int | None]) -> str:
+    return _lane_mask(tuple(lanes))
+
+
+@functools.lru_cache(maxsize=1024)
+def _lane_mask(lanes: tuple[int | None, ...]) -> str:
     items = [f"i32 {'poison' if lane is None else lane}" for lane in lanes]
     return f"<{len(items)} x i32> <{', '.join(items)}>"
 

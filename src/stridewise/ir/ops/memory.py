@@ -166,7 +166,7 @@ table = OpKind(
 parallel = OpKind("parallel", _infer_parallel, _parallel)
 join_tasks = OpKind("join_tasks", list, list, pure=False)
 # The address of a region's code. The region captures nothing and yields nothing.
-subroutine = OpKind("subroutine", lambda regions: Buffer(U8), lambda regions: regions[0])
+subroutine = OpKind("subroutine", lambda regions, **_: Buffer(U8), lambda regions, **_: regions[0])
 call = _effect("call", lambda subroutine, *arguments: subroutine(*arguments))
 # Ends the running task at once, because its launch has been stopped.
 leave_task = _effect("leave_task", _leave_task)

@@ -10,6 +10,7 @@ A sweep has only those of these steps that it needs. Each is a call of a subrout
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -36,7 +37,9 @@ def emit_transform(
 class _TransformEmitter(Writer):
     def __init__(self, routine: Routine, memory: Memory, subroutines: Subroutines) -> None:
         super().__init__(memory)
-        self.routine, self.frame, self.call = routine, memory.frame, subroutines.call
+        self.routine, self.frame = routine, memory.frame
+        # A butterfly's code is written out in full, and LLVM's other passes find nothing in it.
+        self.call = functools.partial(subroutines.call, is_light=True)
         transform: Transform = routine.attributes["transform"]
         self.method: Method = routine.attributes["method"]
         self.dtype, self.inverse = transform.dtype, transform.inverse

@@ -77,7 +77,7 @@ class GroupEmitter:
         self.unroll = dict(zip(group.nests, group.schedule.unroll, strict=False))
         self.method = scatter_method(group)
         self.interleave = group.schedule.interleave if may_interleave(group) else 1
-        self.marks: dict[str, Any] = {"is_light": True} if group.schedule.is_light else {}
+        self.marks = self._marks(group.stages)
         # The rest is for tile kernels; see `_in_a_block`.
         self.forecaster = forecaster
         self.hints: Hints = {}
@@ -188,10 +188,14 @@ class GroupEmitter:
             for nest in group.nests:
                 if not any(nest in riders for riders in self.riders.values()):
                     self.timers.enter(nest)
-                    with outlining(
-                        frame.builder, self.target, self._is_outlined(nest), **self.marks
-                    ):
+                    marks = self._marks(nest.stages)
+                    with outlining(frame.builder, self.target, self._is_outlined(nest), **marks):
                         self._at_front(nest, front - nest.lag, start - nest.lag, stop - nest.lag)
+
+    def _marks(self, stages: Sequence[Stage]) -> dict[str, Any]:
+        """Register tiles are written out in full, so they too need only a few of LLVM's passes."""
+        is_light = self.group.schedule.is_light or all(stage.is_contraction for stage in stages)
+        return {"is_light": True} if is_light else {}
 
     def _is_outlined(self, nest: Nest) -> bool:
         """Whether a nest is one of several, and has enough to do at each step of the front."""

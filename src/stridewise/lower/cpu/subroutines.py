@@ -19,7 +19,7 @@ class Subroutines:
         self._builder, self._kernel = builder, builder.block
         self._known: dict[Hashable, Value] = {}
 
-    def call(self, emit: Callable[..., None], *arguments: Any) -> None:
+    def call(self, emit: Callable[..., None], *arguments: Any, **marks: bool) -> None:
         """Call the code that `emit(frame, *arguments)` writes.
 
         The values among the arguments, and in their tuples and dataclasses, are passed at run time.
@@ -37,7 +37,7 @@ class Subroutines:
             b.block.arguments = [Value(value.type) for value in passed]
             parameters = iter(b.block.arguments)
             emit(Frame(b), *_mapped(arguments, lambda _: next(parameters)))
-            self._kernel.ops.insert(0, op := Op(ops.subroutine, [], {}, [contract(b.block)]))
+            self._kernel.ops.insert(0, op := Op(ops.subroutine, [], marks, [contract(b.block)]))
             self._known[key] = op.result
         self._builder.emit(ops.call, self._known[key], *passed)
 
