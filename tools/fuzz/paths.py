@@ -169,6 +169,7 @@ class Program:
                 with self.types(), jax.disable_jit():
                     wanted = self.python(*map(jnp.array, arguments))
                 self._excuse_lost_nans(results, wanted, arguments)
+                self._excuse_dilated_windows(results, arguments)
                 require_same(results, wanted)
 
     def _excuse_lost_nans(self, results, wanted, arguments):
@@ -182,6 +183,13 @@ class Program:
         ):
             require_same(results, self.interpret(*arguments))
             raise InvalidProgramError("XLA drops a NaN in a reduction")
+
+    def _excuse_dilated_windows(self, results, arguments):
+        """The oldest XLA sums some windows wrongly if there are gaps between the elements."""
+        windows = (op for op in self.function.walk() if op.kind is ops.reduce_window)
+        if jax.__version_info__ < (0, 11) and any(any(op["gaps"]) for op in windows):
+            require_same(results, self.interpret(*arguments))
+            raise InvalidProgramError("XLA is wrong on a dilated window")
 
     def jitted(self, seed, **options):
         donated = random.Random(seed).choice([(), (), (0,), (0, 1)])

@@ -66,3 +66,15 @@ def on_shards(source, seed):
                     require_same(run(ours, *arguments), run(plain, *arguments))
                 raise InvalidProgramError("XLA's partitioner gives this result too") from error
             raise
+        except jax.errors.JaxRuntimeError:
+            try:
+                jax.block_until_ready(run(plain, *program.calls[0]))
+            except jax.errors.JaxRuntimeError as error:
+                raise InvalidProgramError("XLA cannot run it sharded either") from error
+            raise
+
+
+def on_xlas_shards(source, seed):
+    """The same with XLA alone. Its partitioner crashes on some programs."""
+    with mock.patch.object(sw, "jit", jax.jit):
+        on_shards(source, seed)

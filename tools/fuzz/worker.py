@@ -17,6 +17,7 @@ from fuzz import firings
 from fuzz.mutation import mutated
 from fuzz.paths import InvalidProgramError, WrongResultError
 from fuzz.routes import ROUTES
+from fuzz.shards import on_shards, on_xlas_shards
 
 LIFETIME = 1000  # programs, which bounds the memory of JAX's caches
 CLOSER_LOOK = 30  # times the usual steps of the interpreter, to find the rule behind a wrong result
@@ -83,6 +84,12 @@ def _verdict(case):
     return Verdict("passed")
 
 
+def _run_xla_alone(case):
+    with contextlib.suppress(Exception), firings.recorded(firings.Record(case.seed, 1)):
+        on_xlas_shards(_write(case) if case.source is None else case.source, case.seed)
+    return Verdict("passed")
+
+
 def _serve(connection, parents_end):
     parents_end.close()
     os.setsid()  # Ctrl-C at the terminal is for the campaign alone
@@ -106,7 +113,11 @@ class Worker:
         self._patience, self._process, self._jobs = patience, None, 0
 
     def judge(self, case):
-        return self._ask(judge, case)
+        verdict = self._ask(judge, case)
+        is_suspect = verdict.symptom == "crash" and ROUTES[case.route].check is on_shards
+        if is_suspect and self._ask(_run_xla_alone, case).symptom == "crash":
+            return Verdict("invalid", "XLA crashes on it without us")
+        return verdict
 
     def source_of(self, case):
         return self._ask(_write, case) if case.source is None else case.source
