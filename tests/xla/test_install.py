@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -152,6 +153,12 @@ def test_the_command_runs_a_program_on_our_kernels(words, first, tmp_path):
     arguments = ["--help", "-m", "--", "a b", "--version"]
     done = python("-m", "stridewise", "python", *words, *arguments, folder=tmp_path)
     assert (done.returncode, done.stdout) == (7, f"__main__ {arguments} True True\n")
+
+
+def test_the_command_runs_an_archive_of_any_name(tmp_path):
+    with zipfile.ZipFile(tmp_path / "tool", "w") as archive:
+        archive.writestr("__main__.py", "print(__name__)")
+    assert python("-m", "stridewise", "python", "tool", folder=tmp_path).stdout == "__main__\n"
 
 
 def test_the_command_tells_its_own_errors_from_the_programs(tmp_path):

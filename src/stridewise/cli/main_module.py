@@ -4,8 +4,10 @@ The public functions of `runpy` put the old `__main__` back when they return. Th
 and its `atexit` handlers could then no longer pickle its classes.
 """
 
+import builtins
 import importlib.util
 import os
+import pkgutil
 import runpy
 import sys
 from pathlib import Path
@@ -16,22 +18,27 @@ def compiled(script: str) -> CodeType:
     return compile(Path(script).read_bytes(), os.path.abspath(script), "exec", dont_inherit=True)
 
 
-def run_code(code: CodeType) -> None:
+def _new_main() -> dict[str, object]:
     main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__ = code.co_filename
-    exec(code, vars(main))
+    vars(main).update(__builtins__=builtins, __cached__=None, __annotations__={})
+    return vars(main)
+
+
+def run_code(code: CodeType) -> None:
+    (names := _new_main())["__file__"] = code.co_filename
+    exec(code, names)
 
 
 def run_script(name: str) -> None:
     """Run Python's source, or else what only `runpy` reads: a folder, an archive or bytecode."""
-    if os.path.isdir(name) or name.endswith((".pyc", ".pyz", ".zip")):
+    if pkgutil.get_importer(name) or name.endswith(".pyc"):
         runpy.run_path(name, run_name="__main__")
     else:
         run_code(compiled(name))
 
 
 def run_module(name: str) -> None:
-    sys.modules["__main__"] = ModuleType("__main__")
+    _new_main()
     if not importlib.util.find_spec(name):
         raise ImportError(f"No module named {name}")
     runpy._run_module_as_main(name)  # type: ignore[attr-defined]  # This is what `python -m` calls.
