@@ -9,14 +9,21 @@ from support import agrees, noise
 
 import stridewise as sw
 
-STEPS = {"largest size": lambda a, b: jnp.maximum(a, abs(b)), "squares": lambda a, b: a + b * b}
+STEPS = {
+    "largest size": lambda a, b: jnp.maximum(a, abs(b)),
+    "squares": lambda a, b: a + b * b,
+    "mean": lambda a, b: (a + b) / 2,
+}
 
 
 @pytest.mark.parametrize("step", STEPS)
 def test_a_few_elements_are_folded_from_the_initial_value(step):
+    padding = "VALID" if step == "mean" else "SAME"  # XLA may reorder a padded window.
+
     def fn(x):
-        pooled = lax.reduce_window(x, 0.0, STEPS[step], (1, 5, 2), (1, 2, 1), "SAME")
-        return pooled, lax.reduce(x, 0.5, STEPS[step], (2, 1))
+        pooled = lax.reduce_window(x, 0.0, STEPS[step], (1, 5, 2), (1, 2, 1), padding)
+        flat = lax.reduce_window(x[:2, :, 0], 0.0, STEPS[step], (2, 7), (1, 1), "SAME")
+        return pooled, flat, lax.reduce(x, 0.5, STEPS[step], (2, 1))
 
     agrees(fn, noise(20, 7, 4))
 

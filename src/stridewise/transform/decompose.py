@@ -16,7 +16,7 @@ import math
 from collections.abc import Sequence
 
 from stridewise.analysis.combiners import commutative_kind, identity, reduced_by
-from stridewise.analysis.commutativity import commutes, commuting_argmax, may_reorder
+from stridewise.analysis.commutativity import commutes, commuting_argmax
 from stridewise.ir import (
     BF16,
     BOOL,
@@ -35,7 +35,7 @@ from stridewise.ir import (
     ops,
     replaced,
 )
-from stridewise.limits import LONGEST_UNROLLED, MOST_CASES, MOST_UNROLLED, SHORT_ROW
+from stridewise.limits import LONGEST_UNROLLED, MOST_CASES, SHORT_ROW
 from stridewise.transform.building import take
 
 DECOMPOSE = Rules()
@@ -85,13 +85,14 @@ def accumulate_wide(b: Builder, op: Op) -> Value | None:
 
 @DECOMPOSE.on(ops.reduce)
 def fold_few(b: Builder, op: Op) -> Sequence[Value] | None:
-    """A short reduction that must keep its order starts from its initial value.
+    """A short reduction by a user's own function starts from its initial value.
 
     Its function may then be a step such as `a + b * b`, which is not associative.
     """
     (combiner,), count, shape = op.regions, len(op.results), op.results[0].shape
     extents = [op.operands[0].shape[axis] for axis in sorted(op["axes"])]
-    if math.prod(extents) > LONGEST_UNROLLED or may_reorder(op) or commuting_argmax(combiner):
+    is_known = op.attributes.get("any_order") or commutative_kind(combiner)
+    if is_known or math.prod(extents) > LONGEST_UNROLLED or commuting_argmax(combiner):
         return None
     totals = [b.splat(initial, shape) for initial in op.operands[count:]]
     for places in itertools.product(*map(range, extents)):
@@ -106,7 +107,7 @@ def fold_few(b: Builder, op: Op) -> Sequence[Value] | None:
 def fold_window(b: Builder, op: Op) -> Sequence[Value] | None:
     """A small window of a user's own function starts from its initial value, and skips padding."""
     (combiner,), count, shape = op.regions, len(op.results), op.results[0].shape
-    most = MOST_CASES if _is_cumulative(op) else MOST_UNROLLED
+    most = SCAN_RADIX if _is_cumulative(op) else LONGEST_UNROLLED
     if commutative_kind(combiner) or math.prod(op["sizes"]) > most or not math.prod(shape):
         return None
     tiles, initials = _with_flags(b, op)
@@ -125,8 +126,9 @@ def fold_window(b: Builder, op: Op) -> Sequence[Value] | None:
 
 
 def _is_cumulative(window: Op) -> bool:
-    """Whether a window takes all the earlier elements of some axis, or all the later ones."""
-    return any(_takes_all_before(window, axis) for axis, n in enumerate(window["sizes"]) if n > 1)
+    """Whether a window takes all the earlier elements of one axis, or all the later ones."""
+    long = [axis for axis, size in enumerate(window["sizes"]) if size > 1]
+    return len(long) == 1 and _takes_all_before(window, long[0])
 
 
 def _takes_all_before(window: Op, axis: int) -> bool:
