@@ -156,6 +156,19 @@ def same_as_xla(make, *arguments):
     return ours.as_text()
 
 
+def test_a_frame_that_closes_the_circle_keeps_the_rows_of_a_periodic_carry():
+    def coupled(_, state):
+        periodic, walled = state
+        shifted = jnp.concatenate([walled[:1], walled[:-1]])
+        return periodic + jnp.roll(periodic, 1), walled + shifted + periodic
+
+    def fn(*state):
+        return lax.fori_loop(0, 24, coupled, state)
+
+    u = jax.device_put(np.arange(32, dtype=np.int32), ROWS)
+    np.testing.assert_array_equal(sw.jit(fn)(u, u), jax.jit(fn)(u, u))
+
+
 def on(name, *axes):
     return jax.NamedSharding(jax.sharding.Mesh(ROWS.mesh.devices, name), jax.P(*axes))
 

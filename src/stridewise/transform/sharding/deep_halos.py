@@ -367,7 +367,13 @@ def _with_zeros(b: ShardBuilder, tile: Value, held: Box, wanted: Box) -> Value:
     """A box of an array, from a tile that may hold only part of it."""
     for axis, (own, wide) in enumerate(zip(held, both := hull({held, wanted}), strict=True)):
         before = (own.start - wide.start) % wide.extent if not own.is_whole else 0
-        tile = b.pad(tile, axis, before, wide.size - own.size - before)
+        over = before + own.size - wide.size
+        if over > 0:  # The tile wraps round, but a hull that covers the whole axis starts at 0.
+            head = b.slice(tile, axis, own.size - over, own.size)
+            tail = b.slice(tile, axis, 0, own.size - over)
+            tile = b.concatenate([b.pad(head, axis, 0, before - over), tail], axis)
+        else:
+            tile = b.pad(tile, axis, before, -over)
     return b.cut(tile, both, wanted)
 
 
