@@ -113,3 +113,16 @@ def test_an_inner_loop_runs_if_the_outer_one_makes_a_trip():
     rounded_twice = np.float32(-9) * np.float32(0.1) + np.float32(0.7)
     clock, result = sw.jit(fn, fallback=False)(np.ones(4, np.float32), rounded_twice)
     assert (clock, result[0]) in [(-9, 1), (-10, 255)]
+
+
+@pytest.mark.parametrize("width", [6, 12])
+def test_a_tile_of_a_batch_makes_no_copy_of_a_sum(width):
+    def fn(x):
+        total = x.sum(1)
+        is_largest = (total == total.max()).astype(x.dtype)
+        forcing = is_largest + 0 * total
+        return lax.fori_loop(0, 200, lambda _, y: jnp.tanh(y) / 2 + forcing, is_largest)
+
+    jitted = sw.jit(fn, fallback=False)
+    for x in noise(20, 8192, width):
+        assert np.count_nonzero(jitted(x)) == 1

@@ -18,7 +18,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stridewise.analysis.independence import (
@@ -31,6 +32,7 @@ from stridewise.analysis.independence import (
 )
 from stridewise.analysis.induction import LOOPS, is_filled, row_update
 from stridewise.analysis.recovery import Recovery
+from stridewise.analysis.rounding import has_free_order
 from stridewise.ir import INDEX, Block, Builder, Op, Value, ops, remove_dead, replaced
 from stridewise.limits import DEEPEST_RECURSION, LANES, LARGE, LEAST_TILES, LONG_ROW, MOST_GUESSES
 from stridewise.transform.batches.batch_axis import copied_regions, resized
@@ -74,6 +76,23 @@ def tile_batches(block: Block, tiling: BatchTiling) -> tuple[Block, list[Op]]:
     maps = [] if tiling.turns else _maps(block, items, tiling.nbytes)
     if not (maps or any(isinstance(x, _Run) and x.is_turned == tiling.turns for x in items)):
         return block, []
+    tiled, loops = _tiled(block, items, maps, barred=set())
+    if _sums(tiled) - _sums(block):
+        # Something still needs all of a sum that the tiles make again, and might see other bits.
+        return _tiled(block, items, maps, barred={*filter(has_free_order, block.ops)})
+    return tiled, loops
+
+
+def _sums(block: Block) -> Counter[Hashable]:
+    """How many ops with a free order each place in the source has, apart from loops."""
+    sums = (op for op in block.walk() if has_free_order(op) and op.kind not in LOOPS)
+    return Counter((op.kind, op.origin) for op in sums)
+
+
+def _tiled(
+    block: Block, items: Sequence[Op | _Run], maps: Sequence[Op], barred: set[Op]
+) -> tuple[Block, list[Op]]:
+    """Emit the items of a block. No tile makes the `barred` ops again."""
     b, values, loops = Builder(), dict[Value, Value](), list[Op]()
     b.block.arguments = block.arguments
     for number, item in enumerate(items):
@@ -83,7 +102,7 @@ def tile_batches(block: Block, tiling: BatchTiling) -> tuple[Block, list[Op]]:
             continue
         used = _used(items[number + 1 :], block.results)
         outputs = [x for x in item.results if x in used]
-        loops.append(_emit(b, item, _feeders(items[:number], used), outputs, values))
+        loops.append(_emit(b, item, _feeders(items[:number], used) - barred, outputs, values))
     tiled = b.finish(values.get(result, result) for result in block.results)
     remove_dead(tiled)
     return tiled, loops
@@ -342,7 +361,8 @@ class _Tiler:
     def emit(self, op: Op) -> None:
         if self.axes.keys().isdisjoint((*op.results, *op.inputs())):
             self.b.clone(op, self.values)
-            self._shared.add(op)
+            if not has_free_order(op):
+                self._shared.add(op)
         elif op.kind in LOOPS:
             self.values.update(zip(op.results, self._loop(op), strict=True))
         elif op.results[0] in self.axes:
