@@ -172,6 +172,31 @@ def test_a_mask_hides_a_nan_just_where_xla_lets_it(dtype):
     assert np.isnan(got["made before a loop"][0, 0])
 
 
+@pytest.mark.parametrize(
+    ("subscripts", "shape", "is_dropped"),
+    [
+        ("ij,ij->i", (2, 3), True),
+        ("ij,kij->ki", (2, 3), False),
+        ("ij,ij->ij", (2, 1), True),
+        ("ij,ij->i", (1, 3), False),
+        ("ij,ij->j", (2, 3), False),
+        ("ij,ij->", (2, 3), False),
+        ("ij,ij->ij", (2, 3), False),
+    ],
+)
+def test_a_mask_leaves_its_loop_while_xla_reshapes_a_dot(subscripts, shape, is_dropped):
+    def fn(x, mask):
+        def step(_, total):
+            return jnp.einsum(subscripts, jnp.where(total > 9, -x, x), mask).sum()
+
+        return lax.fori_loop(0, 3, step, 1.0)
+
+    mask = np.zeros((1, *shape) if "k" in subscripts else shape, bool)
+    arguments = np.full(shape, np.nan, np.float32), mask
+    for jitted in jax.jit(fn), sw.jit(fn, fallback=False):
+        assert np.isnan(jitted(*arguments)) != is_dropped
+
+
 def test_a_dot_with_a_mask_keeps_the_order_of_its_axes():
     dots = [
         ((2, 3, 4), (4, 2, 3), ((1,), (2,)), ((2, 0), (0, 1))),

@@ -189,7 +189,7 @@ class Walk:
             elif self._is_dropped(op) or _only_reshapes(op):
                 # XLA finds this out too late to see that the result is a constant.
                 view = XlaView(CANONICALIZE, arrangements)
-                operand = self._as_operand(op.operands[0], home)
+                operand = self._as_operand(op.operands[0], home, op)
                 self._copies[op.result] = view.reshape(operand, op.result.shape)
             elif _may_match(op):
                 if replacement := self._copy(op, home, arrangements):
@@ -201,7 +201,7 @@ class Walk:
                 self._sealed.update(x for x in op.results if x not in self._available)
 
     def _copy(self, op: Op, home: int, arrangements: dict[Value, Arrangement]) -> Block | None:
-        operands = tuple(self._as_operand(x, home) for x in op.operands)
+        operands = tuple(self._as_operand(x, home, op) for x in op.operands)
         rules = self._rules(operands[0].dtype)
         view, replacement = XlaView(IDENTITIES, arrangements), None
         copy = view(op.kind, *operands, **op.attributes)
@@ -230,14 +230,14 @@ class Walk:
             return copy
         return self._unhoisted.get((value, depth)) or self._unknown(value)
 
-    def _as_operand(self, value: Value, depth: int) -> Value:
-        """A value as seen by an op that stays at this depth."""
+    def _as_operand(self, value: Value, depth: int, user: Op) -> Value:
+        """A value as seen by a user that stays at this depth."""
         copy = self._as_seen(value, depth)
         if (value, depth) not in self._unhoisted or constant_of(copy) is not None:
             return copy
         is_view = copy.op and copy.op.kind in REARRANGING
         is_reshaped = copy.op and is_view and copy.op.operands[0].tile.size == copy.tile.size
-        return self._unknown(value) if is_reshaped else copy
+        return self._unknown(value) if is_reshaped or _is_reshaped_for(user, value) else copy
 
     def _unknown(self, value: Value) -> Value:
         self._originals[copy := Value(value.type)] = value
@@ -263,6 +263,26 @@ def _only_reshapes(op: Op) -> bool:
         return not any((*op["lows"], *op["highs"], *op["gaps"]))
     is_single = op.kind in (ops.reduce, ops.dynamic_slice) and len(op.results) == 1
     return is_single and op.result.tile.size == op.operands[0].tile.size
+
+
+def _is_reshaped_for(op: Op, operand: Value) -> bool:
+    """Whether an op is a dot that XLA may make a product, but only after it reshapes an operand.
+
+    It wants leading batch axes that are longer than 1, and then one axis to sum over. A last axis
+    of extent 1 serves as that in a dot with no sum.
+    """
+    if op.kind is not ops.dot:
+        return False
+    paired = [op["batch"][k] + op["contracted"][k] for k in range(2)]
+    shape, sums = op.operands[0].shape, len(op["contracted"][0])
+    batch = op["batch"][op.operands.index(operand)]
+    if sums and list(batch) != [*range(len(batch))]:
+        return True
+    if not shape or any(len(x.shape) > len(paired[0]) for x in op.operands):
+        return False
+    is_in_order = all(list(axes) == sorted(axes) for axes in paired)
+    has_one_sum = (sums == 1 and is_in_order) if sums else shape[-1] == 1
+    return not has_one_sum or 1 in shape[:-1]
 
 
 def _may_match(op: Op) -> bool:
