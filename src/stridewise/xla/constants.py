@@ -70,5 +70,5 @@ def known(function: Any, arrays: Sequence[Any]) -> Iterator[None]:
 
 def digests(arrays: Sequence[Any]) -> list[str]:
     """Hashes of the arrays that may shape our code, which tell apart programs of equal text."""
-    telling = {k: np.asarray(x).tobytes() for k, x in enumerate(arrays) if _is_telling(x)}
-    return [f"{k} {hashlib.sha256(content).hexdigest()}" for k, content in telling.items()]
+    telling = ((k, np.asarray(x)) for k, x in enumerate(arrays) if _is_telling(x))
+    return [f"{k} {hashlib.sha256(x.tobytes()).hexdigest()}" for k, x in telling]

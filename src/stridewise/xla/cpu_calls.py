@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from stridewise.analysis.work_bound import work_bound
@@ -16,6 +16,7 @@ from stridewise.pipeline.regions import Candidate
 from stridewise.runtime import cache
 from stridewise.schedule import data
 from stridewise.transform.partition import Region
+from stridewise.xla.scopes import setting
 
 if TYPE_CHECKING:
     from stridewise.runtime.bridge import Order
@@ -78,14 +79,9 @@ class KernelMaker:
     def llvm(self, candidate: Candidate) -> str:
         return emission.emit(candidate.plan, candidate.target)
 
-    @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
+    def in_force(self) -> contextlib.AbstractContextManager[None]:
         """Make this the maker of all that this thread lowers within the block."""
-        token = _maker.set(self)
-        try:
-            yield
-        finally:
-            _maker.reset(token)
+        return setting(_maker, self)
 
 
 _maker = contextvars.ContextVar[KernelMaker]("maker")

@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import re
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -19,6 +19,7 @@ from stridewise import frontend
 from stridewise.pipeline.options import PLAIN_XLA, Options
 from stridewise.xla import constants, cpu_calls, internals, shardy, splice
 from stridewise.xla.platforms import on_platforms
+from stridewise.xla.scopes import setting
 
 # A mark holds the options, then the function's own name.
 _MARK = re.compile(
@@ -42,14 +43,9 @@ watcher = _no_watcher  # Each function is compiled within this context; see `rep
 _is_watched = contextvars.ContextVar("is_watched", default=True)
 
 
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
+def unwatched() -> contextlib.AbstractContextManager[None]:
     """What this thread lowers meanwhile is timed by us, so no watcher may slow it down."""
-    token = _is_watched.set(False)
-    try:
-        yield
-    finally:
-        _is_watched.reset(token)
+    return setting(_is_watched, False)
 
 
 def marked_name(name: str, options: Options) -> str:
@@ -70,14 +66,9 @@ def _read_mark(name: str) -> tuple[str, Options] | None:
     )
 
 
-@contextlib.contextmanager
-def suspended() -> Iterator[None]:
+def suspended() -> contextlib.AbstractContextManager[None]:
     """What this thread lowers meanwhile stays as JAX wrote it."""
-    token = _suspended.set(True)
-    try:
-        yield
-    finally:
-        _suspended.reset(token)
+    return setting(_suspended, True)
 
 
 def lower_jit(name: str, site: internals.LoweredCall, lower: Callable[..., Any]) -> Any:

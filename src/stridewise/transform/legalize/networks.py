@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stridewise.index.powers import floor_power_of_two
 from stridewise.ir import I32, Builder, Value, ops, replaced
 from stridewise.ir.formula import Formula
 from stridewise.limits import LANES, LONGEST_UNROLLED, SORTED_CHUNK
@@ -31,7 +32,7 @@ from stridewise.transform.building import (
 
 def rounds(count: int) -> Iterator[tuple[int, int, int]]:
     """Each (bit, half, distance) orders k and k + distance, for all k with k & bit == half."""
-    top = bit = 1 << max(count - 1, 1).bit_length() - 1
+    top = bit = floor_power_of_two(max(count - 1, 1))
     while bit:
         span, half, distance = top, 0, bit
         while distance:
