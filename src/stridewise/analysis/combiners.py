@@ -14,6 +14,7 @@ from stridewise.ir import (
     DType,
     Op,
     OpKind,
+    TileType,
     Value,
     constant_of,
     is_integral,
@@ -67,7 +68,12 @@ def identity(kind: OpKind, dtype: DType) -> Any:
     return 1 if kind is ops.multiply else -0.0
 
 
-def reduced_by(b: Builder, kind: OpKind, tile: Value, initial: Value, axes: Shape) -> Value:
-    with b.region(2 * [initial.type]) as region:
+def combiner_for(b: Builder, kind: OpKind, dtype: DType) -> Block:
+    """The region that applies one op to two scalars."""
+    with b.region(2 * [TileType((), dtype)]) as region:
         region.results = [b(kind, *region.arguments)]
-    return b(ops.reduce, tile, initial, axes=axes, regions=[region])
+    return region
+
+
+def reduced_by(b: Builder, kind: OpKind, tile: Value, initial: Value, axes: Shape) -> Value:
+    return b(ops.reduce, tile, initial, axes=axes, regions=[combiner_for(b, kind, initial.dtype)])

@@ -15,7 +15,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from stridewise.analysis.combiners import commutative_kind, identity, reduced_by
+from stridewise.analysis.combiners import combiner_for, commutative_kind, identity, reduced_by
 from stridewise.analysis.commutativity import commutes, commuting_argmax
 from stridewise.ir import (
     BF16,
@@ -78,8 +78,7 @@ def accumulate_wide(b: Builder, op: Op) -> Value | None:
     if kind not in (ops.add, ops.multiply) or accumulator(dtype) == dtype:
         return None
     tile, initial = (b.convert(operand, F32) for operand in op.operands)
-    with b.region(2 * [initial.type]) as wide:
-        wide.results = [b(kind, *wide.arguments)]
+    wide = combiner_for(b, kind, F32)
     return b.convert(b(op.kind, tile, initial, regions=[wide], **op.attributes), dtype)
 
 

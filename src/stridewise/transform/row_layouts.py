@@ -20,8 +20,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stridewise.analysis.combiners import reduced_by
-from stridewise.ir import BOOL, I32, Builder, Op, TileType, Value, limits, ops
+from stridewise.analysis.combiners import combiner_for, reduced_by
+from stridewise.ir import BOOL, I32, Builder, Op, Value, limits, ops
 from stridewise.ir.formula import Formula
 from stridewise.transform.batches.rowwise import Rowwise
 from stridewise.transform.building import element, places, repeat, spread, take, with_window
@@ -54,8 +54,7 @@ def rows_of_scatter(b: Builder, scatter: Op, *, may_sort: bool) -> Rows:
     zeros = b.constant(0, I32, operand.shape)
 
     def counted() -> list[Value]:
-        with b.region(2 * [TileType((), I32)]) as adder:
-            adder.results = [b(ops.add, *adder.arguments)]
+        adder = combiner_for(b, ops.add, I32)
         # The program's promises may be false, and the counts must be right even so.
         attributes = {**scatter.attributes, "unique": False}
         attributes.pop("sorted", None)

@@ -18,6 +18,7 @@ from collections.abc import Container
 
 import numpy as np
 
+from stridewise.analysis.combiners import combiner_for
 from stridewise.ir import (
     BF16,
     BOOL,
@@ -29,7 +30,6 @@ from stridewise.ir import (
     Op,
     OpKind,
     Rules,
-    TileType,
     Value,
     constant_of,
     ops,
@@ -136,8 +136,7 @@ def select_before_dot(b: Builder, op: Op) -> Value | None:
         return None
     total = b(ops.multiply, x, y)
     if axes := tuple(sorted(op["contracted"][first])):
-        with b.region(2 * [TileType((), total.dtype)]) as add:
-            add.results = [b(ops.add, *add.arguments)]
+        add = combiner_for(b, ops.add, total.dtype)
         (total,) = b.emit(ops.reduce, total, b.constant(0, total.dtype), regions=[add], axes=axes)
     kept = (*op["batch"][first], *places[0], *places[1])
     return b.transpose(total, map(sorted(kept).index, kept))

@@ -16,6 +16,7 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
+from stridewise.analysis.combiners import combiner_for
 from stridewise.ir import Block, Op, TileType, Value, is_integral, ops, remove_dead
 from stridewise.ir.ops import collectives
 from stridewise.limits import LARGEST_GATHER
@@ -99,8 +100,7 @@ class Localizer:
         groups, part = self.mesh.groups(collection.axes), b.reshape(part, (1, *part.shape))
         if not collection.is_sum or len(groups[0]) * part.tile.nbytes <= LARGEST_GATHER:
             return b(collectives.all_gather, part, groups=groups)
-        with b.region(2 * [TileType((), part.dtype)]) as adds:
-            adds.results = [b(ops.add, *adds.arguments)]
+        adds = combiner_for(b, ops.add, part.dtype)
         return b(collectives.all_reduce, part, regions=[adds], groups=groups)
 
     def combine(self, op: Op, parts: Sequence[Value], scope: Scope) -> None:
