@@ -6,8 +6,6 @@ import warnings
 
 import pytest
 
-from stridewise.index import forget_unused
-
 _ON_A_GPU = os.environ.get("STRIDEWISE_TEST_TARGET") == "cuda"  # see `python benchmarks gpu`
 os.environ["JAX_PLATFORMS"] = "cuda,cpu" if _ON_A_GPU else "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "2"
@@ -24,12 +22,6 @@ def small_heap():
     """JAX's caches keep what earlier files made, and each collection would go through it all."""
     gc.collect()
     gc.freeze()
-
-
-@pytest.fixture(autouse=True)
-def no_leftover_terms():
-    """A test that runs passes by itself never ends a compilation, which would drop their terms."""
-    forget_unused()
 
 
 @pytest.fixture(autouse=True)

@@ -3,12 +3,13 @@
 import gc
 import threading
 import weakref
+from functools import partial
 
 import pytest
 
 from stridewise import index as ix
 from stridewise.index import interning
-from stridewise.ir import F32, I64
+from stridewise.ir import F32
 from stridewise.pipeline.exclusion import exclusive
 from stridewise.stages import terms
 
@@ -34,27 +35,14 @@ def test_a_compilation_leaves_none_of_its_arrays_behind():
     assert not array()
 
 
-def test_no_atom_of_one_compilation_orders_the_terms_of_the_next():
-    """Values and their ops form cycles, and a func gets a body that is younger than its readers."""
+def test_the_order_of_terms_does_not_depend_on_what_was_made_before():
+    def terms_of_a_sum(order):
+        a, b = (partial(ix.variable, name, 0, 50) for name in "ab")
+        parts = [a, b, lambda: ix.mod(a(), 7), lambda: ix.mod(b(), 7), lambda: ix.minimum(b(), a())]
+        with exclusive():
+            return repr(sum(parts[k]() for k in order).terms)
 
-    def names():
-        return [x.detail for x, _ in (ix.variable("a", 0, 5) + ix.variable("b", 0, 5)).terms]
-
-    def leave_garbage():
-        funcs = [terms.Func((), terms.indexed(ix.ZERO, I64)) for _ in range(5)]
-        reads = [terms.Read.make(I64, func) for func in funcs]
-        for func, body in zip(funcs, [*reads[1:], terms.indexed(b(), I64)], strict=True):
-            func.body = body
-        cycle = [reads[0]]
-        cycle.append(cycle)
-
-    def b():
-        return ix.variable("b", 0, 5)
-
-    with exclusive():
-        leave_garbage()
-    with exclusive():
-        assert names() == ["a", "b"]
+    assert terms_of_a_sum([0, 1, 2, 3, 4]) == terms_of_a_sum([4, 3, 2, 1, 0])
 
 
 def test_a_ctrl_c_during_the_sweep_loses_no_identity(monkeypatch):

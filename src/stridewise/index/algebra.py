@@ -126,10 +126,7 @@ def offset(x: Expr, stride: Expr) -> Expr:
 
 
 def _ordered(operands: Iterable[Expr]) -> tuple[Expr, ...]:
-    def key(x: Expr) -> tuple[list[tuple[int, int]], int]:
-        return [(-atom.serial, scale) for atom, scale in x.terms], x.constant
-
-    return tuple(sorted(operands, key=key, reverse=True))
+    return tuple(sorted(operands, key=lambda x: x.rank))
 
 
 def _never_above(a: Expr, b: Expr) -> bool:

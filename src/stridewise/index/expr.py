@@ -14,14 +14,14 @@ from typing import Any, Self
 
 from stridewise.index.interning import Interned, intern, interned, remembered
 
-_serials = itertools.count()
+_ages = itertools.count()
 _NO_NAMES = frozenset[str]()
 
 
 class Atom(Interned):
     """A term that is not a sum. Its values lie in `lo..hi`, both included."""
 
-    __slots__ = ("detail", "hi", "lo", "names", "operands", "serial", "size")
+    __slots__ = ("detail", "hi", "lo", "names", "operands", "rank", "size")
     __match_args__: tuple[str, ...] = ("operands",)
     operands: tuple[Expr, ...]
     detail: Any
@@ -29,7 +29,7 @@ class Atom(Interned):
     hi: int
     names: frozenset[str]
     size: int
-    serial: int
+    rank: tuple[Any, ...]  # its place among the terms of a sum
 
     @classmethod
     def make(cls, operands: tuple[Expr, ...], detail: Hashable, lo: int, hi: int) -> Expr:
@@ -46,7 +46,11 @@ class Atom(Interned):
         own = [detail] if cls is Var else []
         atom.names = frozenset(own).union(*(operand.names for operand in operands))
         atom.size = 1 + sum(operand.size for operand in operands)
-        atom.serial = next(_serials)
+        # The order follows from the forms, so it is the same whatever else has been compiled. Only
+        # lookups of different arrays can tie, and then the older comes first.
+        label, age = (None, next(_ages)) if cls is Lookup else (detail, 0)
+        inner = [operand.rank for operand in operands]
+        atom.rank = (atom.size, cls is not Var, cls.__name__, label, inner, lo, hi, age)
         return atom
 
     @property
@@ -155,7 +159,7 @@ class Expr(Interned):
 
     @staticmethod
     def intern(constant: int, terms: tuple[tuple[Atom, int], ...]) -> Expr:
-        """The one expression with these terms, which must be nonzero and in serial order."""
+        """The one expression with these terms, which must be nonzero and in order of rank."""
         found: Expr | None = interned.get(key := (constant, terms))
         if found is not None:
             return found
@@ -207,6 +211,11 @@ class Expr(Interned):
         if len(self.terms) == 1 and not self.constant and self.terms[0][1] == 1:
             return self.terms[0][0]
         return None
+
+    @property
+    def rank(self) -> tuple[Any, ...]:
+        """A key that sorts expressions by their forms, with constants last."""
+        return not self.terms, [(atom.rank, -scale) for atom, scale in self.terms], -self.constant
 
     @property
     def divisor(self) -> int:
@@ -267,12 +276,12 @@ def total(parts: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
             scales[atom] = scales.get(atom, 0) + scale * factor
     terms = [term for term in scales.items() if term[1]]
     if len(terms) > 1:
-        terms.sort(key=_serial)
+        terms.sort(key=_rank)
     return Expr.intern(constant, tuple(terms))
 
 
-def _serial(term: tuple[Atom, int]) -> int:
-    return term[0].serial
+def _rank(term: tuple[Atom, int]) -> tuple[Any, ...]:
+    return term[0].rank
 
 
 @remembered

@@ -5,9 +5,6 @@
 3. Both tables keep their objects alive. A compilation meets the same forms again and again, and
    weak references would cost more than making the objects does.
 4. `forget_unused` ends a compilation. It empties the tables, and enters again what outlives that.
-
-The terms of a sum are in the order in which their atoms were made. So an atom that was left over
-from one compilation could change the code of the next.
 """
 
 from __future__ import annotations

@@ -65,9 +65,7 @@ class Candidate:
 
     @functools.cached_property
     def plan(self) -> Plan:
-        # How indices simplify can depend on what else has been planned. So, very seldom, a schedule
-        # names stages that another compilation does not make.
-        if schedule := self.schedule:
+        if schedule := self.schedule:  # One that does not fit only costs a search.
             with contextlib.suppress(InputError):
                 return cpu.plan(self.function, self.target, aliases=self.aliases, schedule=schedule)
         return self._search.run(self.aliases)
