@@ -13,9 +13,9 @@ import numpy as np
 ROUNDS = 5
 PATIENCE = 10.0  # seconds, after which no further round begins
 BURST = 0.04  # seconds of short calls in one turn
-# Seconds of rest: as a rule; after a long call, as XLA unmaps its temporaries once it has returned;
-# and after a library whose threads spin.
-REST, LONG_REST, LIBRARY_REST = 0.02, 0.1, 0.3
+# Seconds of rest: as a rule, and after a library whose threads spin. XLA unmaps its temporaries
+# once it has returned, so a long call also earns a rest of its own length, up to the latter.
+REST, LIBRARY_REST = 0.02, 0.3
 
 
 def timed(call):
@@ -31,7 +31,7 @@ def turn(call, reset=lambda: None, rest=REST):
     while not times or time.perf_counter() < end:
         reset()
         times.append(timed(call)[0])
-    time.sleep(max(rest, LONG_REST * (times[-1] > BURST / 2)))
+    time.sleep(max(rest, min(times[-1], LIBRARY_REST)))
     return statistics.median(times)
 
 
