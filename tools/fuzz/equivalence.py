@@ -113,12 +113,19 @@ def _is_ordinary(sample, result, operands):
     return holds
 
 
-def _is_specified(before, wanted, result):
-    """A solve or a factorization that reports a failure specifies nothing else for that matrix."""
-    may_fail = len(before.ops) == 1 and before.ops[0].kind in (ops.cholesky, ops.tridiagonal_solve)
-    if not may_fail or result is wanted[-1]:
-        return True
-    return (wanted[-1] == 0)[..., None, None]
+def _is_specified(sample, before, wanted, result):
+    """For each matrix of a solve or a factorization, whether there is one right result."""
+    op = before.ops[0] if len(before.ops) == 1 else None
+    match op and op.kind:
+        case ops.cholesky | ops.tridiagonal_solve if result is not wanted[-1]:
+            holds = wanted[-1] == 0  # It has reported no failure.
+        case ops.triangular_solve if not op["unit"]:  # Rounding decides between 0 / 0 and x / 0.
+            holds = np.diagonal(sample[op.operands[0]], 0, -2, -1).all(-1)
+        case ops.lu:  # Each library has its own way to choose a pivot among NaNs.
+            holds = np.isfinite(sample[op.operands[0]]).all((-2, -1))
+        case _:
+            return True
+    return np.expand_dims(holds, tuple(range(np.ndim(holds), result.ndim)))
 
 
 def difference(sample, before, after, liberty):
@@ -137,7 +144,7 @@ def difference(sample, before, after, liberty):
         is_tile = k >= len(before.results) or isinstance(before.results[k].type, TileType)
         if not is_tile or not (wrong := differing(got, want)).any():
             continue
-        wrong &= _is_specified(before, wanted, want)
+        wrong &= _is_specified(sample, before, wanted, want)
         operands = [x for x in before.captures() if isinstance(x.type, TileType)]
         floats = [_widened(x) for x in (want, *map(sample.__getitem__, operands)) if is_inexact(x)]
         if liberty >= Liberty.NAN:
