@@ -117,6 +117,9 @@ EXPRESSIONS = {
     "a column's mask in a dot": lambda x, y: jnp.einsum("i,i->i", x.sum(1), on(y[:, 0])),
     "a mask's column in a dot": lambda x, y: jnp.einsum("i,i->i", x.sum(1), (y > 0)[:, 0]),
     "a column in a dot": lambda x, y: jnp.einsum("i,i->i", x[:, 0], y.sum(1) > 0),
+    "a column's mask in a row's dot": lambda x, y: jnp.einsum("i,i->i", x[0] + 1, y[:, 0] > 0),
+    "mask in a dot of two orders": lambda x, y: jnp.einsum("ij,ji->i", x, on(y)),
+    "mask of a broadcast": lambda x, y: x * (jnp.broadcast_to(y[:, :1], x.shape) > 0),
     "mask in a matrix product": lambda x, y: x[0] @ on(y),
     "identity matrix": lambda x, y: x * jnp.eye(len(x)),
     "mask over a scalar": lambda x, y: on(y) / x[0, 3],
@@ -173,28 +176,44 @@ def test_a_mask_hides_a_nan_just_where_xla_lets_it(dtype):
 
 
 @pytest.mark.parametrize(
-    ("subscripts", "shape", "is_dropped"),
+    ("subscripts", "extents", "drops"),
     [
-        ("ij,ij->i", (2, 3), True),
-        ("ij,kij->ki", (2, 3), False),
-        ("ij,ij->ij", (2, 1), True),
-        ("ij,ij->i", (1, 3), False),
-        ("ij,ij->j", (2, 3), False),
-        ("ij,ij->", (2, 3), False),
-        ("ij,ij->ij", (2, 3), False),
+        ("ij,ij->i", (2, 3), "always"),
+        ("ij,ij->ij", (2, 1), "always"),
+        ("i,ij->ij", (2, 3), "always"),
+        ("i,j->ij", (1, 3), "always"),
+        ("ij,ij->i", (1, 3), "unless hoisted"),
+        ("ij,ij->j", (2, 3), "unless hoisted"),
+        ("ij,ij->", (2, 3), "unless hoisted"),
+        ("ij,ij->ij", (2, 3), "unless hoisted"),
+        ("i,ij->ij", (1, 3), "unless hoisted"),
+        ("ij,ji->i", (2, 3), "never"),
+        ("j,ij->i", (2, 3), "never"),
+        ("ijk,ij->ijk", (2, 3, 1), "never"),
     ],
 )
-def test_a_mask_leaves_its_loop_while_xla_reshapes_a_dot(subscripts, shape, is_dropped):
-    def fn(x, mask):
+def test_the_reshapes_that_xla_puts_before_a_dot_can_hide_a_mask(subscripts, extents, drops):
+    def dot(x, mask):
+        return jnp.einsum(subscripts, x, mask).sum()
+
+    def fn(x, mask, same_mask):
         def step(_, total):
-            return jnp.einsum(subscripts, jnp.where(total > 9, -x, x), mask).sum()
+            return dot(jnp.where(total > 9, -x, x), same_mask)
 
-        return lax.fori_loop(0, 3, step, 1.0)
+        return dot(x, mask), lax.fori_loop(0, 3, step, 1.0)
 
-    mask = np.zeros((1, *shape) if "k" in subscripts else shape, bool)
-    arguments = np.full(shape, np.nan, np.float32), mask
+    names = subscripts.split("->")[0].split(",")
+    left, right = ([extents["ijk".index(name)] for name in axes] for axes in names)
+    arguments = np.full(left, np.nan, np.float32), np.zeros(right, bool), np.zeros(right, bool)
     for jitted in jax.jit(fn), sw.jit(fn, fallback=False):
-        assert np.isnan(jitted(*arguments)) != is_dropped
+        assert np.isnan(jitted(*arguments)).tolist() == [drops == "never", drops != "always"]
+
+
+def test_a_rewrite_keeps_the_order_of_a_broadcast_that_transposes():
+    def fn(x):
+        return log(lax.broadcast_in_dim(lax.rsqrt(x), (3, 1, 3), (2, 0)).reshape(9))
+
+    agrees(fn, 1 + abs(noise(3, 3)))
 
 
 def test_a_dot_with_a_mask_keeps_the_order_of_its_axes():

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Container
@@ -36,7 +37,13 @@ from stridewise.ir import (
 )
 from stridewise.ir.formula import Formula
 from stridewise.limits import LONGEST_SEARCH
-from stridewise.transform.floats.xla_view import IDENTITIES, REARRANGING, XlaView
+from stridewise.transform.floats.xla_view import (
+    IDENTITIES,
+    REARRANGING,
+    XlaView,
+    source_of,
+    without_units,
+)
 
 # On a CPU, XLA first widens each op on bfloat16 to float32, and the conversions that this puts
 # between the ops break every pattern but these.
@@ -54,20 +61,18 @@ def _operands_of(b: Builder, kind: OpKind, value: Value, other: Value) -> tuple[
     The result is empty unless XLA sees that op directly beside one that takes `value` and `other`.
     """
     assert isinstance(b, XlaView)
-    views, made = [], value
-    while made.op and made.op.kind in REARRANGING:
-        views.append(made.op)
-        (made,) = made.op.operands
-    if not made.op or made.op.kind is not kind:
-        return ()
-    # XLA looks for the pattern before it moves a reshape, but after it moves a broadcast.
-    steps = b.arrangement(value)
-    is_spread = steps is None or any(step.kind is ops.broadcast for step in steps)
-    is_direct = (steps, value.shape) == (b.arrangement(made), made.shape) and not is_spread
-    operands = made.op.operands if is_direct or b.meet(value, other) else ()
-    for view in reversed(views):
-        operands = tuple(b(view.kind, x, **view.attributes) for x in operands)
-    return operands
+    made = source_of(value).op
+    is_seen = made and made.kind is kind and b.sees_source(value, other)
+    return _source_operands(b, value) if is_seen else ()
+
+
+def _source_operands(b: Builder, value: Value) -> tuple[Value, ...]:
+    """The operands of the op that makes the source of `value`, each arranged as `value` is."""
+    op = value.op
+    assert op
+    if op.kind not in REARRANGING:
+        return op.operands
+    return tuple(b(op.kind, x, **op.attributes) for x in _source_operands(b, op.operands[0]))
 
 
 def _mask_in(b: Builder, value: Value, other: Value) -> Value | None:
@@ -106,64 +111,60 @@ def select_by_mask(b: Builder, op: Op) -> Value | None:
 
 @ALWAYS.on(ops.dot)
 def select_before_dot(b: Builder, op: Op) -> Value | None:
-    """Apply `select_by_mask` within a dot that has no free axes, or else sums over none.
+    """Apply `select_by_mask` within a dot that XLA writes as a product and a sum.
 
-    XLA writes those as a product and a sum. They are `einsum("ij,ij->i")` and its gradient,
-    `einsum("ij,i->ij")`.
+    Such are `einsum("ij,ij->i")` and its gradient, `einsum("ij,i->ij")`.
     """
-    dtypes = {x.dtype for x in (*op.operands, op.result)}
-    if len(dtypes) > 1 or F16 in dtypes:  # XLA first widens the operands of such dots.
+    factors = _factors(b, op)
+    found = [k for k, x in enumerate(factors) if _mask_in(b, x, factors[1 - k])]
+    if not found:
         return None
-    paired = [op["batch"][k] + op["contracted"][k] for k in range(2)]
-    free = [[n for n in range(len(op.operands[k].shape)) if n not in paired[k]] for k in range(2)]
-    if op["contracted"][0] and any(free):
-        return _select_without_unit_axes(b, op)
-    if not (op["contracted"][0] or any(free)) and _is_reshaped_apart(b, op):
-        return None
-    # The product has the axes of the larger operand, and then the free axes of the other.
-    first, second = sorted(range(2), key=lambda k: -op.operands[k].tile.size)
-    x, y = op.operands[first], op.operands[second]
-    shape = (*x.shape, *(y.shape[axis] for axis in free[second]))
-    places = {first: free[first], second: [*range(len(x.shape), len(shape))]}
-    sources = dict(
-        zip((*paired[first], *places[second]), (*paired[second], *free[second]), strict=True)
-    )
-    x = b.broadcast(x, shape, range(len(x.shape)))
-    y = b.broadcast(
-        b.transpose(y, map(sources.__getitem__, sorted(sources))), shape, sorted(sources)
-    )
-    if not (_mask_in(b, x, y) or _mask_in(b, y, x)):
-        return None
-    total = b(ops.multiply, x, y)
-    if axes := tuple(sorted(op["contracted"][first])):
+    # We need none of XLA's reshapes. The product has the axes of the larger operand, then the rest.
+    (x, y), pairs, rank = op.operands, (op["batch"], op["contracted"]), len(op.result.shape)
+    domain = ops.dot_domain(x.shape, y.shape, *pairs)
+    left, right = ops.dot_axes((len(x.shape), len(y.shape)), *pairs)
+    order = [*dict.fromkeys(left + right if x.tile.size >= y.tile.size else right + left)]
+    shape, spread = tuple(domain[axis] for axis in order), []
+    for operand, axes in (x, left), (y, right):
+        places = [order.index(axis) for axis in axes]
+        turned = b.transpose(operand, map(places.index, sorted(places)))
+        spread.append(b.broadcast(turned, shape, sorted(places)))
+    total, kept = spread[found[0]], spread[1 - found[0]]
+    if constant_of(kept) != 1:  # Times 1, as in a gradient, it is still a mask for later products.
+        total = b(ops.select, *_source_operands(b, total), kept, b.like(0, kept))
+    if summed := tuple(k for k, axis in enumerate(order) if axis >= rank):
         add = combiner_for(b, ops.add, total.dtype)
-        (total,) = b.emit(ops.reduce, total, b.constant(0, total.dtype), regions=[add], axes=axes)
-    kept = (*op["batch"][first], *places[0], *places[1])
-    return b.transpose(total, map(sorted(kept).index, kept))
+        (total,) = b.emit(ops.reduce, total, b.constant(0, total.dtype), regions=[add], axes=summed)
+    return b.transpose(total, map([axis for axis in order if axis < rank].index, range(rank)))
 
 
-def _is_reshaped_apart(b: Builder, dot: Op) -> bool:
-    """Whether a reshape of one operand comes to hide the mask, before XLA sees a product here."""
-    assert isinstance(b, XlaView)
-    for x, other in dot.operands, dot.operands[::-1]:
-        source = x.op.operands[0] if x.op and x.op.kind is ops.convert else x
-        if source.op and source.op.kind in (ops.reshape, ops.transpose) and not b.meet(x, other):
-            return True
-    return False
+def _factors(b: Builder, dot: Op) -> list[Value]:
+    """The two values that XLA multiplies in place of a dot, or none if it keeps the dot.
 
-
-def _select_without_unit_axes(b: Builder, op: Op) -> Value | None:
-    """XLA drops a dot's axes of extent 1, so that a row times a column has no free axes."""
-    if not any(1 in x.shape for x in op.operands):
-        return None
-    kept = [[k for k, extent in enumerate(x.shape) if extent != 1] for x in op.operands]
-    axes = {
-        name: tuple(tuple(kept[k].index(n) for n in op[name][k] if n in kept[k]) for k in range(2))
-        for name in ("batch", "contracted")
-    }
-    operands = (b.reshape(x, (extent for extent in x.shape if extent != 1)) for x in op.operands)
-    total = b(ops.dot, *operands, **op.attributes | axes)
-    return None if total.op and total.op.kind is ops.dot else b.reshape(total, op.result.shape)
+    It makes the operands [*batch, rows, depth] and [*batch, depth, columns], without the batch
+    axes, rows and columns of extent 1. With no rows and no columns, it multiplies them as they are,
+    even at a depth of 1. Otherwise it takes only a depth of 1, which it drops for an outer product.
+    """
+    (x, y), batch, summed = dot.operands, dot["batch"], dot["contracted"]
+    if not x.dtype == y.dtype == dot.result.dtype != F16:  # XLA first widens such operands.
+        return []
+    free = [
+        tuple(axis for axis in range(len(operand.shape)) if axis not in batch[k] + summed[k])
+        for k, operand in enumerate(dot.operands)
+    ]
+    lead = without_units(dot.result.shape[: len(batch[0])])
+    rows, depth = (math.prod(x.shape[axis] for axis in axes) for axes in (free[0], summed[0]))
+    columns = math.prod(y.shape[axis] for axis in free[1])
+    x = b.transpose(x, batch[0] + free[0] + summed[0])
+    y = b.transpose(y, batch[1] + summed[1] + free[1])
+    if rows == columns == 1:
+        return [b.reshape(x, (*lead, depth)), b.reshape(y, (*lead, depth))]
+    if depth != 1:
+        return []
+    x, y = b.reshape(x, without_units((*lead, rows))), b.reshape(y, without_units((*lead, columns)))
+    shape = without_units((*lead, rows, columns))
+    axes = (*range(len(lead)), *range(len(x.shape), len(shape)))
+    return [b.broadcast(x, shape, range(len(x.shape))), b.broadcast(y, shape, axes)]
 
 
 def _mask_over_broadcast(b: Builder, op: Op, *, of_scalar: bool) -> Value | None:

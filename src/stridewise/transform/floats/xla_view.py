@@ -5,10 +5,12 @@ XLA matches small patterns, and other passes of its own decide which ops end up 
 1. The body of a loop or a branch is a function of its own. Of the values that it captures, it sees
    only how the constants are made. But XLA moves an op that is the same at every trip out of its
    loop, and inlines a loop of one trip and a branch on a constant. An op that stays in the loop
-   sees such an op as it was before the move, when its operands were still captured values.
+   sees such an op once, before the move, when its operands are still captured values.
 2. A reshape, transpose or broadcast that all the operands of an elementwise op share moves to after
    that op. So in `(x.T + 1) * y.T` the product meets `y` itself. A broadcast counts as
-   transposed like the other operands. If `y.T` can leave a loop, it has left by then.
+   transposed like the other operands.
+3. XLA works in rounds. In each it moves broadcasts, looks for patterns, hoists ops, and then moves
+   reshapes and transposes. So a mask that is hoisted is seen through a broadcast, but no reshape.
 
 We walk the function once and offer each op to the rules, with what XLA would not see replaced by an
 unknown value. The function is not changed: the walk only reports what should replace which op.
@@ -47,6 +49,16 @@ def keep_uniform(b: Builder, op: Op) -> Value | None:
     return b.splat(b(ops.constant, value=Literal(constant)), op.result.shape)
 
 
+@IDENTITIES.on(ops.reshape)
+def merge_new_axes(b: Builder, op: Op) -> Value | None:
+    """To XLA a broadcast that repeats nothing is a reshape, which merges with the next."""
+    match op.operands[0].op:
+        case Op(ops.broadcast, (x,)) as inner if x.tile.size == op.result.tile.size:
+            order = map(inner["axes"].index, sorted(inner["axes"]))
+            return b.reshape(b.transpose(x, order), op.result.shape)
+    return None
+
+
 class Step(NamedTuple):
     """One reshape, transpose or broadcast. `axes` are as in the op, and empty for a reshape."""
 
@@ -60,7 +72,7 @@ class Step(NamedTuple):
 Arrangement: TypeAlias = tuple[Step, ...] | None
 
 
-def _without_units(shape: Shape) -> Shape:
+def without_units(shape: Shape) -> Shape:
     return tuple(extent for extent in shape if extent != 1)
 
 
@@ -69,9 +81,9 @@ def _rearranged(steps: tuple[Step, ...], op: Op) -> tuple[Step, ...]:
     source, last = op.operands[0].shape, steps[-1].kind if steps else None
     if op.kind is ops.broadcast and op.result.tile.size != op.operands[0].tile.size:
         axes = tuple(axis for axis, extent in zip(op["axes"], source, strict=True) if extent != 1)
-        if last is ops.reshape and _without_units(steps[-1].source) == _without_units(source):
+        if last is ops.reshape and without_units(steps[-1].source) == without_units(source):
             steps = steps[:-1]
-        return (*steps, Step(ops.broadcast, _without_units(source), axes))
+        return (*steps, Step(ops.broadcast, without_units(source), axes))
     if op.kind is ops.transpose and (order := op["order"]):
         moved = [axis for axis in order if source[axis] != 1]
         if moved != sorted(moved):
@@ -80,6 +92,10 @@ def _rearranged(steps: tuple[Step, ...], op: Op) -> tuple[Step, ...]:
                 order = tuple(first[axis] for axis in order)
             is_idle = list(order) == sorted(order)
             return steps if is_idle else (*steps, Step(ops.transpose, source, order))
+    if last is ops.broadcast and without_units(source) == without_units(op.result.shape):
+        old, new = ([k for k, n in enumerate(x) if n != 1] for x in (source, op.result.shape))
+        axes = tuple(new[old.index(axis)] for axis in steps[-1].axes)
+        return (*steps[:-1], steps[-1]._replace(axes=axes))
     if last is ops.reshape:
         steps, source = steps[:-1], steps[-1].source
     return steps if source == op.result.shape else (*steps, Step(ops.reshape, source))
@@ -106,20 +122,51 @@ def _spread_before(steps: tuple[Step, ...], turn: Step) -> tuple[Step, ...]:
     return steps
 
 
-class XlaView(Rewriter):
-    """The builder that the simplifier's rules get. It knows how each value is arranged."""
+def source_of(value: Value) -> Value:
+    """What a value is a reshape, transpose or broadcast of."""
+    while value.op and value.op.kind in REARRANGING:
+        (value,) = value.op.operands
+    return value
 
-    def __init__(self, rules: Rules, arrangements: dict[Value, Arrangement]) -> None:
+
+class XlaView(Rewriter):
+    """The builder that the simplifier's rules get. It knows how each value is arranged.
+
+    The ops that make the `leaving` values are about to be moved out of their loop.
+    """
+
+    def __init__(
+        self, rules: Rules, arrangements: dict[Value, Arrangement], leaving: Container[Value] = ()
+    ) -> None:
         super().__init__(rules)
-        self._arrangements = arrangements
+        self._arrangements, self._leaving = arrangements, leaving
 
     def arrangement(self, value: Value) -> Arrangement:
         return None if constant_of(value) is not None else self._arrangements.get(value, ())
 
-    def meet(self, value: Value, other: Value) -> bool:
-        """Whether XLA moves all rearranging of `value` to after an op that takes both."""
+    def sees_source(self, value: Value, other: Value) -> bool:
+        """Whether an op on both values ever has the source of the first for its operand."""
+        source, kinds = source_of(value), self._kinds(value)
+        # Of the views before the source, only one that feeds it directly passes it in one round.
+        is_fed = source.op and any(source_of(x) is not x for x in source.op.operands)
+        is_undone = self.arrangement(value) == self.arrangement(source)
+        if is_undone and value.shape == source.shape and not (is_fed and ops.broadcast in kinds):
+            return True
+        if source in self._leaving and kinds != {ops.broadcast}:
+            return False
+        match value.op, other.op:
+            case Op(ops.reshape, (x,)), Op(ops.reshape, (y,)) if x.shape == y.shape:
+                # These two move in the first round, before any earlier reshape reaches them.
+                if ops.broadcast not in kinds | self._kinds(other):
+                    if not is_fed:
+                        return self.sees_source(x, y)
+                    value, other = x, y
         steps = self.arrangement(value)
         return _shared([steps, self.arrangement(other)]) == steps
+
+    def _kinds(self, value: Value) -> set[OpKind]:
+        steps = self.arrangement(value)
+        return {ops.broadcast} if steps is None else {step.kind for step in steps}
 
     def _append(self, op: Op) -> Sequence[Value]:
         results = super()._append(op)
@@ -189,7 +236,7 @@ class Walk:
             elif self._is_dropped(op) or _only_reshapes(op):
                 # XLA finds this out too late to see that the result is a constant.
                 view = XlaView(CANONICALIZE, arrangements)
-                operand = self._as_operand(op.operands[0], home, op)
+                operand = self._as_seen(op.operands[0], home)
                 self._copies[op.result] = view.reshape(operand, op.result.shape)
             elif _may_match(op):
                 if replacement := self._copy(op, home, arrangements):
@@ -201,13 +248,13 @@ class Walk:
                 self._sealed.update(x for x in op.results if x not in self._available)
 
     def _copy(self, op: Op, home: int, arrangements: dict[Value, Arrangement]) -> Block | None:
-        operands = tuple(self._as_operand(x, home, op) for x in op.operands)
+        operands = tuple(self._as_seen(x, home) for x in op.operands)
         rules = self._rules(operands[0].dtype)
         view, replacement = XlaView(IDENTITIES, arrangements), None
         copy = view(op.kind, *operands, **op.attributes)
         is_available = op.result in self._available
         if is_available and op.kind in rules.by_kind and _is_unchanged(copy, op, operands):
-            view = XlaView(rules, arrangements)
+            view = XlaView(rules, arrangements, self._unhoisted.values())
             copy = view(op.kind, *operands, **op.attributes)
             if not _is_unchanged(copy, op, operands):
                 b = Builder()
@@ -229,15 +276,6 @@ class Walk:
         if self._depths[value][1] >= depth or constant_of(copy) is not None:
             return copy
         return self._unhoisted.get((value, depth)) or self._unknown(value)
-
-    def _as_operand(self, value: Value, depth: int, user: Op) -> Value:
-        """A value as seen by a user that stays at this depth."""
-        copy = self._as_seen(value, depth)
-        if (value, depth) not in self._unhoisted or constant_of(copy) is not None:
-            return copy
-        is_view = copy.op and copy.op.kind in REARRANGING
-        is_reshaped = copy.op and is_view and copy.op.operands[0].tile.size == copy.tile.size
-        return self._unknown(value) if is_reshaped or _is_reshaped_for(user, value) else copy
 
     def _unknown(self, value: Value) -> Value:
         self._originals[copy := Value(value.type)] = value
@@ -263,26 +301,6 @@ def _only_reshapes(op: Op) -> bool:
         return not any((*op["lows"], *op["highs"], *op["gaps"]))
     is_single = op.kind in (ops.reduce, ops.dynamic_slice) and len(op.results) == 1
     return is_single and op.result.tile.size == op.operands[0].tile.size
-
-
-def _is_reshaped_for(op: Op, operand: Value) -> bool:
-    """Whether an op is a dot that XLA may make a product, but only after it reshapes an operand.
-
-    It wants leading batch axes that are longer than 1, and then one axis to sum over. A last axis
-    of extent 1 serves as that in a dot with no sum.
-    """
-    if op.kind is not ops.dot:
-        return False
-    paired = [op["batch"][k] + op["contracted"][k] for k in range(2)]
-    shape, sums = op.operands[0].shape, len(op["contracted"][0])
-    batch = op["batch"][op.operands.index(operand)]
-    if sums and list(batch) != [*range(len(batch))]:
-        return True
-    if not shape or any(len(x.shape) > len(paired[0]) for x in op.operands):
-        return False
-    is_in_order = all(list(axes) == sorted(axes) for axes in paired)
-    has_one_sum = (sums == 1 and is_in_order) if sums else shape[-1] == 1
-    return not has_one_sum or 1 in shape[:-1]
 
 
 def _may_match(op: Op) -> bool:
