@@ -56,6 +56,7 @@ MASKS = {
     "dot with a transpose": lambda x, y: jnp.einsum("ij,ji->i", x, on(y.T)),
     "dot with no sum": lambda x, y: jnp.einsum("ij,ij->ji", x, on(y)),
     "row times column": lambda x, y: on(y[2:5, 0])[None] @ x[0, :3, None],
+    "one by one": lambda x, y: on(y[0, 0])[None, None] @ x[0, :1],
     "row times vector": lambda x, y: x[:1, :3] @ on(y[2:5, 0]),
     "rows scaled by a dot": lambda x, y: jnp.einsum("j,ij->ij", x[0], on(y)),
     "rows masked by a dot": lambda x, y: jnp.einsum("ij,i->ji", x, on(y[:, 0])),

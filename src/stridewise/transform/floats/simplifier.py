@@ -142,8 +142,8 @@ def _factors(b: Builder, dot: Op) -> list[Value]:
     """The two values that XLA multiplies in place of a dot, or none if it keeps the dot.
 
     It makes the operands [*batch, rows, depth] and [*batch, depth, columns], without the batch
-    axes, rows and columns of extent 1. With no rows and no columns, it multiplies them as they are,
-    even at a depth of 1. Otherwise it takes only a depth of 1, which it drops for an outer product.
+    axes, rows and columns of extent 1. If no rows or columns remain, it multiplies these two.
+    Otherwise it needs a depth of 1, and drops every axis of extent 1 for an outer product.
     """
     (x, y), batch, summed = dot.operands, dot["batch"], dot["contracted"]
     if not x.dtype == y.dtype == dot.result.dtype != F16:  # XLA first widens such operands.
@@ -157,7 +157,9 @@ def _factors(b: Builder, dot: Op) -> list[Value]:
     columns = math.prod(y.shape[axis] for axis in free[1])
     x = b.transpose(x, batch[0] + free[0] + summed[0])
     y = b.transpose(y, batch[1] + summed[1] + free[1])
-    if rows == columns == 1:
+    # A dot that has this form already keeps its rows and columns of extent 1.
+    has_form = all(batch[k] == (*range(len(batch[k])),) and len(free[k]) < 2 for k in range(2))
+    if rows == columns == 1 and not (has_form and any(free) and len(summed[0]) == depth == 1):
         return [b.reshape(x, (*lead, depth)), b.reshape(y, (*lead, depth))]
     if depth != 1:
         return []
