@@ -73,6 +73,15 @@ def test_a_wide_stencil_in_the_cache_shares_rows_and_a_pointwise_op_does_not():
     assert (stencil.schedule.jam, plain.schedule.jam) == (2, 1)
 
 
+@pytest.mark.parametrize("shift", [-1, 1])
+def test_a_jam_as_long_as_a_periodic_axis_is_not_made_across_its_seam(shift):
+    def fn(x):
+        return jnp.roll(y := jnp.tanh(x), shift, 1) - y
+
+    plan = planned(fn, noise(6, 4, 40), schedule=jamming(4, 1, tile=(6, 3, 40)))
+    assert any(jammed_nests(group) and group.wraps[1] for group in plan.groups())
+
+
 def test_a_jam_along_the_row_is_refused():
     plan = plan_for(jnp.tanh, shaped(30, 60))
     schedule = schedule_of(plan, lambda x: dataclasses.replace(x.schedule, jam=2, jam_axis=1))

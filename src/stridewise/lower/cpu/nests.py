@@ -298,7 +298,9 @@ class GroupEmitter:
         def is_within(box: Box) -> Expr:
             pairs = zip(places, corner[0], strict=True)
             inside = (ix.inside(x, box[n].start, box[n].stop) for x, y in pairs for n in y.names)
-            return ix.all_of((*inside, ix.inside(base, first, end - count + 1)))
+            # If the rows are the whole axis, `top` is a constant, and the box has no range for it.
+            is_top = ix.TRUE if top.names else ix.inside(places[axis], span.start, span.start + 1)
+            return ix.all_of((*inside, is_top, ix.inside(base, first, end - count + 1)))
 
         x = ix.variable(ROW, nest.spans[-1].start, nest.spans[-1].stop - 1)
         rows = (self._row(nest, (*here, x), (*there, x), x, x, {}) for here, there in block({}))
