@@ -161,7 +161,7 @@ def rare_sum(row):
 
 
 def rescaled(y):
-    return lax.cond(y.sum() > 2, lambda: y / y.sum(), lambda: y + 1)
+    return lax.cond(y.sum() > 2, lambda: y / y.max(), lambda: y + 1)
 
 
 def branching_while(row):

@@ -8,9 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import noise
+from support import agrees, noise, prepared, verified
 
 import stridewise as sw
+from stridewise.analysis.independence import is_masked
+from stridewise.ir import Rules, ops
+from stridewise.pipeline import cpu
 
 FORMULAS = {
     "product": lambda x: 1.37 * x,
@@ -126,3 +129,31 @@ def test_a_tile_of_a_batch_makes_no_copy_of_a_sum(width):
     jitted = sw.jit(fn, fallback=False)
     for x in noise(20, 8192, width):
         assert np.count_nonzero(jitted(x)) == 1
+
+
+def test_a_sum_that_is_spelled_twice_is_taken_once():
+    def fn(x):
+        is_largest = (x.sum(1) == x.sum(1).max()).astype(x.dtype)
+        return lax.fori_loop(0, 200, lambda _, y: jnp.tanh(y) / 2 + is_largest, is_largest)
+
+    jitted = sw.jit(fn, fallback=False)
+    for x in noise(20, 8192, 6):
+        assert np.count_nonzero(jitted(x)) == 1
+
+
+def test_only_equal_combiners_are_shared():
+    def fn(x, i):
+        steps = [lambda a, b, k=k: jnp.maximum(a, k * b) for k in (2, 3)] + [lambda a, b: 2 * a - b]
+        steps.append(lambda a, b: 2 * b - a)
+        scatters = x[0].at[i].add(x[1]), x[0].at[i].max(x[1]), x[0].at[i].set(x[1])
+        return [lax.reduce(x, 0, step, (1,)) for step in steps], scatters
+
+    agrees(fn, noise(2, 5, dtype=np.int32), np.int32([4, 0, 1, 3, 2]))
+
+
+def test_a_vmapped_while_takes_the_norm_in_its_test_once():
+    """JAX repeats the test in the body. If the two disagreed, the loop would never end."""
+    fn = jax.vmap(lambda x: lax.while_loop(lambda v: (v * v).sum() > 1e-3, lambda v: v / 2, x))
+    function = cpu.simplify(prepared(fn, x := noise(1000, 6)), verified, Rules(), batches=True)
+    assert [is_masked(op) for op in function.ops if op.kind is ops.while_] == [True]
+    agrees(fn, x)

@@ -1,4 +1,8 @@
-"""Appending ops to a block. Pure ops are shared, so equal ones are never built twice."""
+"""Appending ops to a block. Pure ops are shared, so equal ones are never built twice.
+
+That includes reductions and scatters with equal combiners, but not loops or branches. So a sum that
+a program spells twice is taken once, in one order, and all its users see the same bits.
+"""
 
 from __future__ import annotations
 
@@ -38,12 +42,16 @@ class Builder:
         attributes: dict[str, Any],
         regions: Sequence[Block] = (),
     ) -> Sequence[Value]:
-        if regions or not (self._share and kind.pure):
+        is_plain = not regions or (kind not in ops.CONTROL and all(map(is_elementwise, regions)))
+        if not (self._share and kind.pure and is_plain):
             return self._append(Op(kind, operands, attributes, regions, self.origin))
         key = (kind, operands, *attributes.items()) if attributes else (kind, operands)
+        if regions:
+            # A branch may repeat a scatter on purpose, so that the other arms need not make it.
+            key = (*key, *map(_formula, regions), kind is ops.scatter and self.block)
         results: Sequence[Value] | None = self._known.get(key)
         if results is None:
-            results = self._append(Op(kind, operands, attributes, (), self.origin))
+            results = self._append(Op(kind, operands, attributes, regions, self.origin))
             self._known[key] = results
         return results
 
@@ -214,6 +222,18 @@ class Builder:
 
     def concatenate(self, parts: Sequence[Value], axis: int) -> Value:
         return parts[0] if len(parts) == 1 else self(ops.concatenate, *parts, axis=axis)
+
+
+def _formula(region: Block) -> Hashable:
+    """A key that equal elementwise regions share, whether their constants lie inside or outside."""
+    own = [op for op in region.ops if op.kind is not ops.constant]
+    numbers = {x: k for k, x in enumerate((*region.arguments, *(op.result for op in own)))}
+
+    def name(x: Value) -> Hashable:
+        return x.op["value"] if x.op and x.op.kind is ops.constant else numbers.get(x, x)
+
+    steps = tuple((op.kind, *map(name, op.operands), *op.attributes.items()) for op in own)
+    return steps, tuple(map(name, region.results)), *(x.type for x in region.arguments)
 
 
 @remembered
