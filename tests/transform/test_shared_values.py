@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import agrees, noise, prepared, verified
+from support import agrees, kernel_calls, noise, prepared, verified
 
 import stridewise as sw
 from stridewise.analysis.independence import is_masked
@@ -131,14 +131,20 @@ def test_a_tile_of_a_batch_makes_no_copy_of_a_sum(width):
         assert np.count_nonzero(jitted(x)) == 1
 
 
-def test_a_sum_that_is_spelled_twice_is_taken_once():
+def through_python(x):
+    return jax.pure_callback(lambda x: x, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+
+@pytest.mark.parametrize("between", [jnp.asarray, through_python])
+def test_a_sum_that_is_spelled_twice_is_taken_once(between):
     def fn(x):
-        is_largest = (x.sum(1) == x.sum(1).max()).astype(x.dtype)
+        largest = between(x.sum(1).max())
+        is_largest = (x.sum(1) == largest).astype(x.dtype)
         return lax.fori_loop(0, 200, lambda _, y: jnp.tanh(y) / 2 + is_largest, is_largest)
 
-    jitted = sw.jit(fn, fallback=False)
-    for x in noise(20, 8192, 6):
-        assert np.count_nonzero(jitted(x)) == 1
+    jitted, inputs = sw.jit(fn), noise(20, 8192, 6)
+    assert kernel_calls(jitted, inputs[0])
+    assert [np.count_nonzero(jitted(x)) for x in inputs] == [1] * len(inputs)
 
 
 def test_only_equal_combiners_are_shared():

@@ -42,7 +42,8 @@ from stridewise.xla import cpu_calls, sharding
 from stridewise.xla.interrupted_loops import SELDOM, interrupt_loops
 from stridewise.xla.logging_loops import split_logging_loops
 from stridewise.xla.loops import Swaps
-from stridewise.xla.preparation import prepare
+from stridewise.xla.preparation import erase_unused, prepare
+from stridewise.xla.repeats import share_repeats
 
 # The share of the runs of a branch that take an arm which calls Python. It is not zero, so that the
 # ways to divide that arm can still be compared.
@@ -60,6 +61,10 @@ def divide(
 ) -> Division:
     """Prepare a function, in place, and find its regions. Unless `local`, XLA may shard it."""
     program = prepare(function, callees, file, on_gpu=options.target == "cuda", local=local)
+    # On a GPU two dots that look equal to us may differ in their precision.
+    if local and not options.is_gpu and share_repeats(program):
+        erase_unused(function, callees)
+        program = frontend.read(function, callees, file)
     if local and split_logging_loops(program.function):
         program = frontend.read(function, callees, file)
     if not local:
