@@ -37,6 +37,16 @@ def test_a_branch_scales_an_outer_array_and_does_not_load_the_result():
     assert max(x.size for group in plan.groups() for x in group.writes) < 9000
 
 
+def test_a_branch_computes_a_table_of_distances_that_its_block_also_uses():
+    def fn(u, x, y):
+        table = (x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * x @ y.T
+        u = (table + u).max(0)
+        return lax.cond(u[0] > 9, lambda: (table * u).min(0), lambda: u)
+
+    plan = planned(fn, noise(100), noise(90, 3), noise(100, 3))
+    assert max(x.size for group in plan.groups() for x in group.writes) < 9000
+
+
 def test_the_padding_of_a_value_that_is_kept_is_not_kept_too():
     def fn(u):
         u = jnp.sin(u)

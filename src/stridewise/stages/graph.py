@@ -62,11 +62,14 @@ def is_view(term: Term, rank: float = math.inf) -> bool:
     return not ranks or max(ranks) > rank or not any(isinstance(part, Choice) for part in parts)
 
 
-def _cheap_formula(func: Func, at_hand: Container[Source], target: Target) -> Term | None:
+def _cheap_formula(
+    func: Func, at_hand: Container[Source], target: Target, *, is_arm: bool
+) -> Term | None:
     """A func's formula, if that is a few cheap ops on far smaller values, as `a[i] * b[j]` is.
 
     A loop computes such a value for less than it would take to load it. The formula may also make
-    one read of a large array that is `at_hand`, which costs what a load of the func would.
+    one read of a large array that is `at_hand`, which costs what a load of the func would. A loop's
+    trips share one store of the func. An arm bears all of it, and so can afford twice the ops.
     """
 
     def is_large(source: Source) -> bool:
@@ -78,8 +81,9 @@ def _cheap_formula(func: Func, at_hand: Container[Source], target: Target) -> Te
         return terms.read(source, index)
 
     # A load from beyond the core's cache takes as long as a dot product of three coordinates.
-    term, most = func.body, (2 + (func.nbytes > target.cache and not target.gpu)) * MOST_FREE_OPS
-    for _ in range(MOST_FREE_OPS if func.nbytes > FIRST_LEVEL else 0):
+    term, depth = func.body, (1 + is_arm) * MOST_FREE_OPS
+    most = (2 + (func.nbytes > target.cache and not target.gpu)) * depth
+    for _ in range(depth if func.nbytes > FIRST_LEVEL else 0):
         if terms.operations(term) > most or not all(map(_is_plain, terms.walk(term))):
             return None
         large = [access.source for access in terms.accesses(term) if is_large(access.source)]
@@ -195,7 +199,7 @@ class Graph:
         shared = shared_formulas(used, self.target)
 
         def formula_of(func: Func) -> Term | None:
-            return shared.get(func) or _cheap_formula(func, at_hand, self.target)
+            return shared.get(func) or _cheap_formula(func, at_hand, self.target, is_arm=is_arm)
 
         from_memory = self._only_from_memory(formula_of)
         while pending:
