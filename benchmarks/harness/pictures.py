@@ -37,7 +37,7 @@ def speedups(suites, path):
         heights = [1 if math.isnan(x) else x for _, x in ranked]
         colours = [GAIN if x >= 1 else LOSS for x in heights]
         axes.bar([name for name, _ in ranked], [x - 1 for x in heights], bottom=1, color=colours)
-        size, slant = (8, 0) if len(ranked) <= 10 else (6.5, 40)
+        size, slant = (8, 20) if len(ranked) <= 10 else (6.5, 40)
         for place, (_, x) in enumerate(ranked):
             label = FAILED if math.isnan(x) else f"{x:.0f}" if x >= 9.95 else f"{x:.1f}"
             above = {"xytext": (0, 2), "textcoords": "offset points", "ha": "center"}
@@ -47,7 +47,7 @@ def speedups(suites, path):
         axes.margins(x=0.01)
         axes.set_title(f"{suite}\n{summary(data[suite])}", loc="left", size=10)
         axes.tick_params("x", labelsize=size + 0.5, labelrotation=slant, length=0)
-        for label in axes.get_xticklabels() if slant else ():
+        for label in axes.get_xticklabels():
             label.set(ha="right", rotation_mode="anchor")
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
